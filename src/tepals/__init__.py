@@ -1,0 +1,63 @@
+"""Tepals runs large language models on a swarm of volunteers' machines.
+
+Names load on first use, so importing the package is instant and changes nothing in the program.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tepals.core.errors import (
+    CheckpointError,
+    InvalidRequestError,
+    NetworkError,
+    NoRouteError,
+    PrecisionError,
+    ServerError,
+    TepalsError,
+)
+
+if TYPE_CHECKING:
+    from tepals.client import ClientConfig, InferenceSession, RemoteSequenceManager, RemoteSequential
+    from tepals.client.auto import AutoDistributedConfig, AutoDistributedModel, AutoDistributedModelForCausalLM
+
+__all__ = [
+    "AutoDistributedConfig",
+    "AutoDistributedModel",
+    "AutoDistributedModelForCausalLM",
+    "CheckpointError",
+    "ClientConfig",
+    "InferenceSession",
+    "InvalidRequestError",
+    "NetworkError",
+    "NoRouteError",
+    "PrecisionError",
+    "RemoteSequenceManager",
+    "RemoteSequential",
+    "ServerError",
+    "TepalsError",
+]
+
+# Petals has a class for each family. Here they are other names for the generic ones.
+_ALIASES = {
+    f"Distributed{family}{role}": generic
+    for family in ("Bloom", "Falcon", "Llama", "Mixtral")
+    for role, generic in [
+        ("Config", "AutoDistributedConfig"),
+        ("Model", "AutoDistributedModel"),
+        ("ForCausalLM", "AutoDistributedModelForCausalLM"),
+    ]
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("tepals")
+    if name == "client":
+        return import_module("tepals.client")
+    if (target := _ALIASES.get(name, name)) in __all__:
+        return getattr(import_module("tepals.client.auto" if target.startswith("Auto") else "tepals.client"), target)
+    raise AttributeError(f"module 'tepals' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_ALIASES]

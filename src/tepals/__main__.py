@@ -1,0 +1,5 @@
+"""`python -m tepals` is `tepals`."""
+
+from tepals.cli.main import main
+
+main()

@@ -1,0 +1,42 @@
+"""Start a bootstrap node and three servers on this machine, and chat through them."""
+
+import argparse
+import os
+
+from tepals.cli import chat, options
+from tepals.cli.local_swarm import LocalSwarm
+from tepals.core.blocks import Blocks
+from tepals.core.text import one_line
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", default=DEFAULT_MODEL, help=f"default: {DEFAULT_MODEL}")
+    parser.add_argument("--servers", type=options.number(int, 1, 16), default=3, metavar="N", help="default: 3")
+    chat.add_conversation(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    chat.interrupt_on_stop_signals()
+    # The servers and the client share this machine, and idle threads of one would spin on cores that another needs.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // (args.servers + 1))))
+    console = chat.status_console()
+    console.print(f"Fetching {one_line(args.model)}…", style="dim")
+
+    from tepals.client.chat import load_tokenizer
+
+    checkpoint = options.checkpoint(args)
+    spans = Blocks(0, checkpoint.config().num_hidden_layers).split(args.servers)
+    load_tokenizer(checkpoint)
+    checkpoint.fetch()
+
+    with LocalSwarm() as swarm:
+        with console.status(f"Starting a bootstrap node and {len(spans)} servers…"):
+            address = swarm.start_bootstrap()
+            console.print(f"Bootstrap node: {address}", style="dim")
+            flags = ["--torch_dtype", args.torch_dtype]
+            servers = [swarm.start_server(str(checkpoint.folder), span, *flags) for span in spans]
+            for server in servers:
+                console.print(f"Server {server.process.pid}: {server.wait_for(r'Started: (.*)')}", style="dim")
+        return chat.converse(args, [address])

@@ -1,0 +1,96 @@
+"""A swarm of child processes on loopback, none of which outlives its parent."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import TepalsError
+from tepals.core.text import one_line
+
+_START_SECONDS = 1800.0  # loading a large model from a slow disk
+_STOP_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def wait_for(self, pattern: str) -> str:
+        """The first group of `pattern`, once a whole line of the log has it."""
+        deadline = time.monotonic() + _START_SECONDS
+        while not (found := re.search(pattern + r".*\n", text := self.log.read_text(errors="replace"))):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                last = self.log.read_text(errors="replace").strip().rpartition("\n")[2] or text
+                raise TepalsError(f"The {self.name} did not start: {one_line(last)}")
+            time.sleep(0.05)
+        return found[1]
+
+    def signal(self, number: int) -> None:
+        """Reaches its libp2p daemon too."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+
+class LocalSwarm:
+    address: str
+
+    def __enter__(self) -> Self:
+        self._folder = TemporaryDirectory(prefix="tepals-swarm-")
+        self._children: list[Child] = []
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for child in self._children:
+                child.process.terminate()
+            deadline = time.monotonic() + _STOP_SECONDS
+            for child in self._children:
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(max(0.0, deadline - time.monotonic()))
+        finally:
+            for child in self._children:
+                child.signal(signal.SIGKILL)
+                child.process.communicate()
+            self._folder.cleanup()
+
+    def start_bootstrap(self) -> str:
+        self.address = self._start("bootstrap node", "bootstrap").wait_for(r"--initial_peers (\S+)")
+        return self.address
+
+    def start_server(self, model: str, blocks: Blocks, *flags: str) -> Child:
+        arguments = [model, "--block_indices", str(blocks), "--initial_peers", self.address, *flags]
+        return self._start(f"server of blocks {blocks}", "serve", *arguments)
+
+    def _start(self, name: str, *arguments: str) -> Child:
+        log = Path(self._folder.name, f"{len(self._children)}.log")
+        with log.open("wb") as output:
+            # In a session of its own, Ctrl-C reaches only the parent. If the parent is killed, the pipe closes.
+            process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "tepals",
+                    *arguments,
+                    "--host_maddrs",
+                    "/ip4/127.0.0.1/tcp/0",
+                    "--exit_with_stdin",
+                ],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={name: value for name, value in os.environ.items() if name != "TEPALS_INITIAL_PEERS"},
+                start_new_session=True,
+            )
+        self._children.append(Child(name, process, log))
+        return self._children[-1]

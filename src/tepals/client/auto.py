@@ -1,0 +1,141 @@
+"""Loads distributed models. Each is the family's own transformers class, with its blocks left to the swarm."""
+
+import os
+from dataclasses import asdict, fields
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, GenerationConfig, PreTrainedConfig
+
+from tepals.client.config import ClientConfig
+from tepals.client.decoder import RemoteDecoder
+from tepals.client.generation import RemoteGeneration
+from tepals.client.manager import RemoteSequenceManager
+from tepals.client.sequential import RemoteSequential
+from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.core.text import one_line
+from tepals.model.checkpoint import Checkpoint
+from tepals.model.families import family_of
+from tepals.model.head import tune_head
+from tepals.model.packing import PACKED_ATTENTION
+from tepals.model.pruning import load_pruned, resolve_dtype
+from tepals.model.tuning import release_memory
+from tepals.net.addresses import parse_peers
+
+_HUB_KEYWORDS = {field.name for field in fields(Checkpoint)} - {"source"}
+_SETTINGS = {field.name for field in fields(ClientConfig)}
+# Only the parts that the client holds are ever read, only from safetensors, and no model's own code runs.
+_HARMLESS = {"low_cpu_mem_usage", "use_safetensors", "trust_remote_code", "dtype", "torch_dtype"}
+
+
+class AutoDistributedConfig:
+    @classmethod
+    def from_pretrained(cls, model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> PreTrainedConfig:
+        """The model's own config, with the fingerprint of its weights and the settings of `ClientConfig`."""
+        return _configure(model_name_or_path, kwargs)[1]
+
+
+class AutoDistributedModel:
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_name_or_path: str | os.PathLike[str],
+        *,
+        config: PreTrainedConfig | None = None,
+        kernels: str = "auto",
+        **kwargs: Any,
+    ) -> Any:
+        """Joins the swarm, and loads everything but the blocks. docs/python.md lists the keywords."""
+        if kernels not in ("auto", "plain"):
+            raise InvalidRequestError(f"kernels is {kernels!r}, but must be 'auto' or 'plain'")
+        if config is not None:
+            kwargs = {name: value for name, value in vars(config).items() if name in _SETTINGS} | kwargs
+        checkpoint, own_config = _configure(model_name_or_path, kwargs)
+        if config is not None:
+            _check_unchanged(config, own_config)
+        dtype = resolve_dtype(kwargs.get("dtype") or kwargs.get("torch_dtype") or torch.float32, own_config)
+
+        manager = RemoteSequenceManager(own_config)
+        manager.connection()  # a wrong address should not cost a download
+        try:
+            model = load_pruned(
+                cls._class(type(own_config)), checkpoint, own_config, dtype, lambda block: block is None
+            )
+            if model.can_generate():
+                _load_generation_config(model, checkpoint)
+                if kernels == "auto":
+                    tune_head(model, checkpoint.fingerprint)
+        except BaseException:
+            manager.shutdown()
+            raise
+        # The servers apply the masks, so the decoder is told to build none.
+        model.set_attn_implementation(PACKED_ATTENTION)
+        manager.follow(model.config)
+        blocks = RemoteSequential(model.config, sequence_manager=manager)
+        setattr(model.base_model, family_of(model.config.model_type).layers, blocks)
+        release_memory()
+        return model
+
+    @staticmethod
+    def _class(config_class: type[PreTrainedConfig]) -> Any:
+        return _decoder_class(config_class)
+
+
+class AutoDistributedModelForCausalLM(AutoDistributedModel):
+    @staticmethod
+    def _class(config_class: type[PreTrainedConfig]) -> Any:
+        return _language_model_class(config_class)
+
+
+def _mixed(mixin: type, stock: type, **members: Any) -> Any:
+    # transformers finds a model's loss, and `pipeline` its task, by the name of its class.
+    return type(stock.__name__, (mixin, stock), {"__module__": stock.__module__, **members})
+
+
+@cache
+def _decoder_class(config_class: type[PreTrainedConfig]) -> Any:
+    return _mixed(RemoteDecoder, MODEL_MAPPING[config_class])
+
+
+@cache
+def _language_model_class(config_class: type[PreTrainedConfig]) -> Any:
+    stock: Any = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+
+    def build(model: Any, config: PreTrainedConfig) -> None:
+        stock.__init__(model, config)
+        setattr(model, model.base_model_prefix, _decoder_class(config_class)(config))
+
+    return _mixed(RemoteGeneration, stock, __init__=build)
+
+
+def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[Checkpoint, PreTrainedConfig]:
+    if unknown := sorted(kwargs.keys() - _HUB_KEYWORDS - _SETTINGS - _HARMLESS):
+        raise InvalidRequestError(
+            f"from_pretrained cannot honour {', '.join(unknown)}. The servers decide how blocks run; "
+            f"a client takes torch_dtype, {', '.join(sorted(_HUB_KEYWORDS | _SETTINGS))}"
+        )
+    settings = ClientConfig.pick(kwargs | {"initial_peers": parse_peers(kwargs.get("initial_peers"))})
+    checkpoint = Checkpoint(os.fspath(source), **{name: kwargs[name] for name in _HUB_KEYWORDS & kwargs.keys()})
+    config = checkpoint.config()
+    config.update(asdict(settings) | {"fingerprint": checkpoint.fingerprint})
+    return checkpoint, config
+
+
+def _check_unchanged(given: PreTrainedConfig, own: PreTrainedConfig) -> None:
+    theirs, ours = given.to_dict(), own.to_dict()
+    free = _SETTINGS | {"_name_or_path", "dtype", "fingerprint"}
+    if changed := sorted(name for name in ours.keys() - free if theirs.get(name) != ours[name]):
+        raise InvalidRequestError(
+            f"config changes {', '.join(changed)}, but the servers run the checkpoint's own config"
+        )
+
+
+def _load_generation_config(model: Any, checkpoint: Checkpoint) -> None:
+    if path := checkpoint.optional_file("generation_config.json"):
+        try:
+            model.generation_config = GenerationConfig.from_pretrained(path.parent)
+        except (OSError, ValueError, TypeError) as error:
+            raise CheckpointError(f"Cannot read {path.name} of {checkpoint.source}: {one_line(str(error))}") from None
+    model.generation_config.use_cache = True
+    model.generation_config.cache_implementation = None

@@ -1,0 +1,63 @@
+"""A client's settings. A loaded model keeps them as attributes of its config, where they can be changed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from tepals.core.errors import InvalidRequestError
+from tepals.core.retry import RetryPolicy
+
+_SECONDS = (
+    *("connect_timeout", "request_timeout", "route_timeout", "update_period"),
+    *("min_backoff", "max_backoff", "ban_timeout"),
+)
+_POSITIVE_SECONDS = ("connect_timeout", "request_timeout", "update_period")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientConfig(RetryPolicy):
+    initial_peers: Sequence[str] = ()
+    """Addresses of peers in the swarm. The default comes from TEPALS_INITIAL_PEERS."""
+    dht_prefix: str | None = None
+    """Use only the servers that were started with this prefix."""
+    allowed_servers: Sequence[str] | None = None
+    blocked_servers: Sequence[str] | None = None
+    use_server_to_server: bool = True
+    """Whether servers pass states straight on. If not, every hop goes through the client."""
+    show_route: bool | str = False
+    """Whether to print each session's route to standard error."""
+    connect_timeout: float = 5.0
+    update_period: float = 20.0
+    """Seconds between readings of the directory."""
+    active_adapter: str | None = None
+    tuning_mode: str | None = None
+    pre_seq_len: int = 0
+
+    def __post_init__(self) -> None:
+        for name in _SECONDS:
+            value = getattr(self, name)
+            if (
+                not isinstance(value, int | float)
+                or not 0 <= value < math.inf
+                or (name in _POSITIVE_SECONDS and not value)
+            ):
+                raise InvalidRequestError(f"{name} is {value!r}, but must be a positive number of seconds")
+        if self.max_retries is not None and (not isinstance(self.max_retries, int) or self.max_retries < 0):
+            raise InvalidRequestError(f"max_retries is {self.max_retries!r}, but must be a count, or None")
+        for name in ("active_adapter", "tuning_mode"):
+            if value := getattr(self, name):
+                raise InvalidRequestError(f"{name} is {value!r}, but this release has no adapters or fine-tuning")
+        for name in ("allowed_servers", "blocked_servers"):
+            if (peers := getattr(self, name)) is not None:
+                object.__setattr__(self, name, [peers] if isinstance(peers, str) else list(map(str, peers)))
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """The settings among `values`, which may hold other things too."""
+        return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+
+    def admits(self, peer: str) -> bool:
+        return (self.allowed_servers is None or peer in self.allowed_servers) and peer not in (
+            self.blocked_servers or ()
+        )

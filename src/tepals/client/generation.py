@@ -1,0 +1,145 @@
+"""transformers' own `generate`, run in a session, so that one call can continue another."""
+
+import copy
+from typing import Any
+
+import torch
+
+from tepals.client.cache import RemoteCache
+from tepals.client.decoder import SessionMethods
+from tepals.client.session import InferenceSession
+from tepals.core.errors import InvalidRequestError
+
+
+class RemoteGeneration(SessionMethods):
+    """Mixed into a family's language model, such as `LlamaForCausalLM`."""
+
+    def __getattr__(self, name: str) -> Any:
+        """Petals calls the base model `transformer` in every family."""
+        return super().__getattr__(self.base_model_prefix if name == "transformer" else name)  # type: ignore[misc]
+
+    def generate(
+        self,
+        inputs: torch.Tensor | None = None,
+        generation_config: Any = None,
+        *args: Any,
+        session: InferenceSession | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As transformers documents it. In a session, it returns only this call's inputs and the new tokens."""
+        if inputs is None:
+            inputs = kwargs.pop("input_ids", None)
+        if inputs is not None and (not isinstance(inputs, torch.Tensor) or inputs.ndim != 2):
+            raise InvalidRequestError("The inputs of generate must be token ids, in a tensor of shape [batch, length]")
+        # Without a cache the tokens would be the same, only slower.
+        kwargs.pop("use_cache", None)
+        if generation_config is not None and generation_config.use_cache is False:
+            generation_config = copy.deepcopy(generation_config)
+            generation_config.use_cache = True
+
+        def run(ids: torch.Tensor | None, cache: Any) -> Any:
+            # Anything else that calls the model meanwhile, as guidance does, must not step this session.
+            with self.use_session(None):
+                return super(RemoteGeneration, self).generate(ids, generation_config, *args, cache=cache, **kwargs)  # type: ignore[misc]
+
+        if (cache := kwargs.pop("cache", kwargs.pop("past_key_values", None))) is not None:
+            return run(inputs, cache)
+        if session := session or self.active_session:
+            self.remote_blocks.check_owns(session)
+            return _continue(session, inputs, kwargs, run)
+        session = self.inference_session()
+        try:
+            return run(inputs, RemoteCache(session))
+        finally:
+            session.release()
+
+
+def _continue(session: InferenceSession, inputs: torch.Tensor | None, kwargs: dict[str, Any], run: Any) -> Any:
+    """Shows transformers the whole conversation, of which it feeds only what the servers have not seen."""
+    embeds = kwargs.get("inputs_embeds")
+    earlier = _earlier_ids(session)
+    if earlier is None:
+        ids, skipped = inputs, 0
+    else:
+        if inputs is not None and len(inputs) != len(earlier):
+            raise InvalidRequestError(f"The inputs have {len(inputs)} rows, but the conversation has {len(earlier)}")
+        ids, skipped = earlier if inputs is None else torch.cat([earlier.to(inputs), inputs], 1), earlier.shape[1]
+    if session.position or earlier is not None:
+        if ids is None or embeds is not None:
+            raise InvalidRequestError("This session has begun, so generate needs token ids to continue it")
+        # The last token is always fed, as its logits choose the next.
+        session.rewind(min(session.position, session.ids_offset + ids.shape[1] - 1))
+        new = 0 if inputs is None else inputs.shape[1]
+        kwargs["attention_mask"] = _whole_mask(session, ids, new, kwargs.get("attention_mask"))
+    if skipped and kwargs.get("streamer") is not None:
+        kwargs["streamer"] = _StreamerWithoutHistory(kwargs["streamer"], skipped)
+
+    start, rows, cache = session.position, session.rows, RemoteCache(session, fans_out=True)
+    try:
+        result = run(ids, cache)
+    except BaseException:
+        _go_back(session, start, rows)
+        raise
+    sequences = result if isinstance(result, torch.Tensor) else result.sequences
+    if embeds is not None:
+        session.ids_offset = embeds.shape[1] - (0 if ids is None else ids.shape[1])
+    if cache.reordered:
+        # The cache holds the beams that were still running, which need not be those that won.
+        prompt = ids if embeds is None else embeds
+        _go_back(
+            session, session.ids_offset + (0 if ids is None else ids.shape[1]), 1 if prompt is None else len(prompt)
+        )
+        cache.batch_repeat_interleave(len(sequences) // session.rows)
+    session.rewind(min(session.position, session.ids_offset + sequences.shape[1] - 1))
+    session.output_ids = sequences.clone()
+    if isinstance(result, torch.Tensor):
+        return result[:, skipped:]
+    result.sequences = sequences[:, skipped:]
+    return result
+
+
+def _earlier_ids(session: InferenceSession) -> torch.Tensor | None:
+    """The tokens of the conversation that transformers is to see."""
+    ids, fed = session.output_ids, session.position - session.ids_offset
+    if ids is None or not 0 <= fed <= ids.shape[1]:
+        session.ids_offset, session.output_ids = session.position, None
+    elif session.ids_offset:
+        # transformers takes either all the ids, or only those that it is to feed; the first ones are unknown.
+        session.ids_offset, session.output_ids = session.position, ids[:, fed:]
+    return session.output_ids if session.output_ids is not None and session.output_ids.numel() else None
+
+
+def _whole_mask(session: InferenceSession, ids: torch.Tensor, new: int, given: torch.Tensor | None) -> torch.Tensor:
+    """The mask of the whole conversation. The caller's may cover all of it, or only the `new` inputs."""
+    total = session.ids_offset + ids.shape[1]
+    if session.position and session.rows != len(ids):
+        raise InvalidRequestError(f"The inputs have {len(ids)} rows, but the session holds {session.rows}")
+    if given is not None and given.shape not in ((len(ids), new), (len(ids), total)):
+        raise InvalidRequestError(f"attention_mask must have the shape [{len(ids)}, {new}], not {list(given.shape)}")
+    mask = torch.ones(len(ids), total, dtype=torch.long, device=ids.device)
+    if given is not None:
+        mask[:, total - given.shape[1] :] = given
+    if session.position:
+        mask[:, : session.position] = session.attention_mask()
+    return mask
+
+
+def _go_back(session: InferenceSession, position: int, rows: int) -> None:
+    """Returns to a position at which there were `rows` rows, before they fanned out into beams or samples."""
+    session.rewind(min(position, session.position))
+    if session.position and session.rows != rows:
+        session.reorder(torch.arange(rows) * (session.rows // rows))
+
+
+class _StreamerWithoutHistory:
+    """transformers begins by streaming its whole prompt, which here includes the earlier calls."""
+
+    def __init__(self, streamer: Any, skipped: int) -> None:
+        self._streamer, self._skipped = streamer, skipped
+
+    def put(self, ids: torch.Tensor) -> None:
+        self._streamer.put(ids[..., self._skipped :])
+        self._skipped = 0
+
+    def end(self) -> None:
+        self._streamer.end()

@@ -1,0 +1,106 @@
+"""`RemoteSequenceManager`: one model's way into the swarm, shared by all its slices and sessions."""
+
+import threading
+import time
+import weakref
+from typing import Any, Self
+
+from transformers import PreTrainedConfig
+
+from tepals.client.config import ClientConfig
+from tepals.client.connection import Connection
+from tepals.client.planner import Planner
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.retry import Attempts
+from tepals.core.routing import ROUTERS, RemoteSpan
+from tepals.net.addresses import PEERS_VARIABLE, parse_peers
+from tepals.net.node import NodeConfig
+
+
+class _Settings:
+    """Reads a config's settings afresh, as the user may change them at any time."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.config = config
+        self.current()
+
+    def current(self) -> ClientConfig:
+        self._last_valid = ClientConfig.pick(vars(self.config))
+        return self._last_valid
+
+    def last_valid(self) -> ClientConfig:
+        """For work in the background, which has nobody to raise a mistake to."""
+        return self._last_valid
+
+
+class RemoteSequenceManager:
+    """It joins the swarm when first used, and leaves on `shutdown`, when collected, or when the program ends."""
+
+    def __init__(self, config: PreTrainedConfig, *, dht: Any = None) -> None:
+        if not isinstance(getattr(config, "fingerprint", None), str):
+            raise InvalidRequestError(
+                "This config names no weights. Load it with AutoDistributedConfig.from_pretrained"
+            )
+        self._settings = _Settings(config)
+        self._peers = parse_peers(self.settings().initial_peers if dht is None else dht.get_visible_maddrs())
+        if not self._peers:
+            raise InvalidRequestError(
+                f"No swarm to join: give initial_peers, or set {PEERS_VARIABLE}, to an address from `tepals bootstrap`"
+            )
+        self._connection: Connection | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return self._settings.config
+
+    def __len__(self) -> int:
+        return int(self.config.num_hidden_layers)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copies of a model share its connection."""
+        return self
+
+    def make_sequence(
+        self, start_index: int = 0, end_index: int | None = None, *, mode: str = "min_latency"
+    ) -> list[RemoteSpan]:
+        """A route over the blocks: the quickest for a step, or with `max_throughput` one drawn by servers' speeds."""
+        blocks = Blocks(start_index, len(self) if end_index is None else end_index)
+        if mode not in ROUTERS:
+            raise InvalidRequestError(f"mode is {mode!r}, but must be one of {', '.join(ROUTERS)}")
+        if not Blocks(0, len(self)).holds(blocks):
+            raise InvalidRequestError(f"Cannot route over blocks {blocks} of a model that has {len(self)}")
+        connection, settings = self.connection(), self.settings()
+        planner = Planner(connection.view, settings, Attempts(settings, time.monotonic()))
+        return [span for span, _ in connection.run(planner.connect(blocks, mode))]
+
+    def update(self, *, wait: bool = True) -> None:
+        """Reads the directory now. It always waits for the result; `wait` is accepted for Petals' programs."""
+        connection = self.connection()
+        connection.run(connection.view.refresh(anew=True))
+
+    def shutdown(self) -> None:
+        """Leaves the swarm. Using the model again rejoins it."""
+        with self._lock:
+            if self._connection is not None:
+                self._connection = None
+                self._leave()
+
+    def follow(self, config: PreTrainedConfig) -> None:
+        """Takes its settings from `config` from now on. transformers gives a model a copy of the one it was shown."""
+        self._settings.config = config
+
+    def settings(self) -> ClientConfig:
+        return self._settings.current()
+
+    def connection(self) -> Connection:
+        with self._lock:
+            if self._connection is None or self._connection.is_inherited:
+                node_config = NodeConfig(
+                    initial_peers=tuple(self._peers), connect_timeout=self.settings().connect_timeout
+                )
+                connection = Connection(node_config, self.config.fingerprint, self._settings.last_valid)
+                connection.start()
+                self._connection, self._leave = connection, weakref.finalize(self, connection.close)
+            return self._connection

@@ -1,0 +1,119 @@
+"""Finds servers for some blocks, waiting a bounded time when there are none."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+from random import SystemRandom
+
+from tepals.client.config import ClientConfig
+from tepals.client.view import SwarmView
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError, NetworkError, NoRouteError, PrecisionError
+from tepals.core.records import ServerRecord
+from tepals.core.retry import Attempts
+from tepals.core.routing import ROUTERS, RemoteSpan
+from tepals.core.text import short_peer
+from tepals.net.dialer import ServerLink
+
+logger = logging.getLogger(__name__)
+
+_RANDOM = SystemRandom()  # a seeded program must not make all its clients choose alike, nor lose draws to us
+
+
+@dataclass
+class Planner:
+    """Plans for one step."""
+
+    view: SwarmView
+    settings: ClientConfig
+    attempts: Attempts
+    tokens: int = 0  # that the session needs in each server's cache
+    overflowed: set[str] = field(default_factory=set)  # servers that cannot hold this session's values
+    _warned: bool = False
+
+    async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:
+        """A route over `blocks` on which every server has taken a link."""
+        deadline = time.monotonic() + self.settings.route_timeout
+        while True:
+            if self._gaps(blocks, trusted=True):
+                await self._wait_for_servers(blocks, deadline)
+            if self._gaps(blocks):
+                continue
+            candidates = [self.view.candidate(record, self.tokens) for record in self._usable()]
+            route = ROUTERS[mode](candidates, blocks, _RANDOM)
+            links = await asyncio.gather(*(self._link(span) for span in route))
+            if all(links):
+                return [(span, link) for span, link in zip(route, links, strict=True) if link]
+
+    def has_room_elsewhere(self, blocks: Blocks) -> bool:
+        spare = [record for record in self._usable(trusted=True) if not self.view.is_busy(record.peer)]
+        return not blocks.gaps(record.blocks for record in spare if record.free_tokens >= self.tokens)
+
+    def _usable(self, trusted: bool = False) -> list[ServerRecord]:
+        return [
+            record
+            for record in self.view.records(self.settings)
+            if record.cache_tokens >= self.tokens
+            and record.peer not in self.overflowed
+            and not (trusted and self.view.is_banned(record.peer))
+        ]
+
+    def _gaps(self, blocks: Blocks, trusted: bool = False) -> list[Blocks]:
+        return blocks.gaps(record.blocks for record in self._usable(trusted))
+
+    async def _wait_for_servers(self, blocks: Blocks, deadline: float) -> None:
+        """One round of waiting. After it, banned servers get another chance at blocks that nobody else holds."""
+        retrying = self.attempts.pauses > 0
+        await asyncio.sleep(min(self.attempts.next_pause(), max(0.0, deadline - time.monotonic())))
+        await self.view.refresh(lambda: not self._gaps(blocks, trusted=True))
+        self._refuse_if_hopeless(blocks)
+        missing = self._gaps(blocks, trusted=retrying)
+        if not missing:
+            return
+        problem = f"No working server holds blocks {', '.join(map(str, missing))}"
+        if time.monotonic() >= deadline:
+            cause = f"The last fault: {self.attempts.last_fault}." if self.attempts.last_fault else ""
+            parts = [
+                f"{problem}, after waiting {self.settings.route_timeout:g} s.",
+                cause,
+                self.view.hint(self.settings),
+            ]
+            cure = f"Start one with `tepals serve MODEL --block_indices {missing[0]}`"
+            raise NoRouteError(" ".join(filter(None, [*parts, cure])), missing)
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "%s; waiting up to %g s. %s", problem, self.settings.route_timeout, self.view.hint(self.settings)
+            )
+
+    def _refuse_if_hopeless(self, blocks: Blocks) -> None:
+        """Waiting does not help when the blocks are served, but not in a way that this session can use."""
+        records = self.view.records(self.settings)
+        for gap in self._gaps(blocks):
+            if gap.gaps(record.blocks for record in records):
+                continue
+            holders = [record for record in records if record.start < gap.end and gap.start < record.end]
+            if any(record.peer in self.overflowed for record in holders):
+                dtypes = ", ".join(sorted({record.dtype for record in holders}))
+                raise PrecisionError(
+                    f"No server of blocks {gap} (which run in {dtypes}) can represent this session's values: "
+                    f"{self.attempts.last_fault}. float16 ends at 65504; use float32 or bfloat16 on servers and client"
+                )
+            raise InvalidRequestError(
+                f"This session needs a cache of {self.tokens} tokens, but the largest on blocks {gap} holds "
+                f"{max(record.cache_tokens for record in holders)}. Use fewer rows or tokens, "
+                "or raise the servers' --attn_cache_tokens"
+            )
+
+    async def _link(self, span: RemoteSpan) -> ServerLink | None:
+        try:
+            return await self.view.dialer.link(span.peer_id)
+        except NetworkError as error:
+            self.attempts.last_fault = f"{describe(span)} cannot be reached: {error}"
+            self.view.note_failure(span.peer_id, self.settings)
+            return None
+
+
+def describe(span: RemoteSpan) -> str:
+    return f"server {short_peer(span.peer_id)} (blocks {span.blocks})"

@@ -1,0 +1,214 @@
+"""`InferenceSession`: steps through remote blocks, which keep their KV caches between steps."""
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+
+from tepals.client.history import Chunk, History, compose
+from tepals.client.manager import RemoteSequenceManager
+from tepals.client.ring import Ring
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.routing import RemoteSpan
+from tepals.model.inputs import Inputs
+
+Active = tuple[RemoteSequenceManager, Blocks, "InferenceSession | None"]
+
+# The sessions that `with` blocks have made active in this thread or task, innermost last.
+ACTIVE: ContextVar[tuple[Active, ...]] = ContextVar("tepals_active_sessions", default=())
+
+
+class InferenceSession:
+    """Servers hold nothing that the session cannot rebuild, so a step that raises leaves it as it was."""
+
+    def __init__(
+        self, sequence_manager: RemoteSequenceManager, max_length: int | None = None, *, blocks: Blocks | None = None
+    ) -> None:
+        limit = sequence_manager.config.max_position_embeddings
+        if max_length is not None and not 0 < _whole_number("max_length", max_length) <= limit:
+            raise InvalidRequestError(f"max_length is {max_length}, but must be from 1 to the model's limit of {limit}")
+        self.sequence_manager, self.max_length = sequence_manager, max_length
+        self.blocks = Blocks(0, len(sequence_manager)) if blocks is None else blocks
+        self.output_ids: torch.Tensor | None = None
+        """The conversation so far, which `generate` continues."""
+        self.ids_offset = 0  # positions before the first of output_ids, fed as embeddings or by `step`
+        self._history = History()
+        self._position = self._rows = 0
+        self._order: tuple[int, ...] | None = None  # a reordering that the servers have yet to hear of
+        self._ring: Ring | None = None
+        self._leave_ring: Callable[[], object] = lambda: None
+        self._last_route: list[RemoteSpan] = []
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        ACTIVE.set((*ACTIVE.get(), (self.sequence_manager, self.blocks, self)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        ACTIVE.set(tuple(entry for entry in ACTIVE.get() if entry[2] is not self))
+        self.close()
+
+    @property
+    def position(self) -> int:
+        """How many tokens the session holds. Setting it rewinds, which costs no round trip."""
+        return self._position
+
+    @position.setter
+    def position(self, position: int) -> None:
+        with self._lock:
+            self.rewind(position)
+            kept = max(0, position - self.ids_offset)
+            # One token past the position is usual: `generate` has chosen it, but not yet fed it.
+            if self.output_ids is not None and self.output_ids.shape[1] > kept + 1:
+                self.output_ids = self.output_ids[:, :kept]
+            self.ids_offset = min(self.ids_offset, position)
+
+    @property
+    def rows(self) -> int:
+        return self._rows if self._order is None else len(self._order)
+
+    @property
+    def route(self) -> list[RemoteSpan]:
+        """The servers that ran the latest step."""
+        return list(self._last_route)
+
+    def step(
+        self,
+        inputs: torch.Tensor,
+        prompts: torch.Tensor | None = None,
+        hypo_ids: torch.Tensor | None = None,
+        *,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Runs hidden states of shape [batch, length, hidden size] at the session's position.
+
+        `prompts`, of shape [blocks, batch or 1, prefix, hidden size], are added to the step's first positions before
+        each block. With `hypo_ids`, row i continues what was row `hypo_ids[i]`. `attention_mask` and `position_ids`
+        are [batch, length], for this step's tokens.
+        """
+        with self._lock:
+            order = self._order if hypo_ids is None or not hypo_ids.numel() else self._reordered(hypo_ids)
+            chunks = self._chunks(gather_inputs(inputs, attention_mask, position_ids, prompts), order)
+            if not chunks:
+                self._order = order
+                return inputs.clone()
+            self._run(chunks)
+            outputs = [chunk.states.pop(self.blocks.end) for chunk in chunks]
+            self._commit(chunks)
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).to(inputs.device)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, self._history = True, History()
+            self.release()
+
+    def release(self) -> None:
+        """Frees the servers' pages. The session can go on, at the price of a replay."""
+        with self._lock:
+            self._leave_ring()
+            self._ring = None
+
+    def rewind(self, position: int) -> None:
+        """Moves the position back, and leaves `output_ids` alone."""
+        with self._lock:
+            if not 0 <= _whole_number("position", position) <= self._position:
+                raise InvalidRequestError(f"position is {position}, but can only move back, from {self._position} to 0")
+            self._history.rewind(position)
+            self._position = int(position)
+            if position == 0:
+                self._order = None
+
+    def reorder(self, rows: torch.Tensor) -> None:
+        """Makes row i a copy of row `rows[i]`, as of the next step."""
+        with self._lock:
+            self._order = self._reordered(rows)
+
+    def attention_mask(self) -> torch.Tensor:
+        """[rows, position]: 0 where the session holds padding."""
+        with self._lock:
+            self._check_open()
+            mask = self._history.mask()
+            return mask if self._order is None else mask[list(self._order)]
+
+    def assume(self, inputs: Inputs) -> None:
+        """Logs a step that was computed elsewhere. If the session is ever continued, the servers compute it again."""
+        with self._lock:
+            self._commit([Chunk(self._position, inputs, {self.blocks.start: inputs.hidden})])
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidRequestError("This session is closed. Open another with inference_session()")
+
+    def _reordered(self, rows: torch.Tensor) -> tuple[int, ...] | None:
+        if self._position == 0:
+            return None
+        if (
+            rows.ndim != 1
+            or rows.dtype not in (torch.int32, torch.int64)
+            or not all(0 <= row < self.rows for row in rows)
+        ):
+            raise InvalidRequestError(f"hypo_ids must list rows from 0 to {self.rows - 1}, not {rows.tolist()}")
+        return compose(self._order, rows.tolist())
+
+    def _chunks(self, inputs: Inputs, order: tuple[int, ...] | None) -> list[Chunk]:
+        self._check_open()
+        inputs.check(self.sequence_manager.config, self.blocks, self._position)
+        if self.max_length is not None and self._position + inputs.length > self.max_length:
+            raise InvalidRequestError(
+                f"Maximum length exceeded: {self._position} tokens and {inputs.length} more, "
+                f"but the session's max_length is {self.max_length}"
+            )
+        if self._position and inputs.rows != (rows := self._rows if order is None else len(order)):
+            raise InvalidRequestError(f"This step has a batch of {inputs.rows}, but the session holds {rows} rows")
+        if inputs.length == 0:
+            return []
+        return Chunk(self._position, inputs, {self.blocks.start: inputs.hidden}, order).split()
+
+    def _run(self, chunks: Sequence[Chunk]) -> None:
+        settings, connection = self.sequence_manager.settings(), self.sequence_manager.connection()
+        if self._ring is None or self._ring.view is not connection.view:
+            self._ring = Ring(connection.view, self.blocks)
+            # A session that is dropped without being closed must not keep its pages.
+            self._leave_ring = weakref.finalize(self, connection.post, self._ring.close)
+        try:
+            connection.run(self._ring.run(self._history, chunks, settings))
+        except BaseException:
+            self.release()
+            raise
+        self._last_route = self._ring.route
+
+    def _commit(self, chunks: Sequence[Chunk]) -> None:
+        self._history.append(chunks)
+        self._position, self._rows, self._order = chunks[-1].end, chunks[-1].inputs.rows, None
+
+
+def gather_inputs(hidden: Any, mask: Any, position_ids: Any, prompts: Any) -> Inputs:
+    """Copies the caller's tensors to the CPU, so that the log is safe from later changes to them."""
+    given = {"hidden": hidden, "mask": mask, "position_ids": position_ids, "prompts": prompts}
+    for name, tensor in given.items():
+        if not isinstance(tensor, torch.Tensor) and (tensor is not None or name == "hidden"):
+            raise InvalidRequestError(f"The {name} input must be a tensor, not {type(tensor).__name__}")
+    inputs = Inputs(hidden.detach().to("cpu", copy=True))
+    if mask is not None and not mask.all():
+        inputs = replace(inputs, mask=(mask != 0).to("cpu", torch.uint8))
+    if position_ids is not None:
+        ids = position_ids.to("cpu", torch.int64, copy=True)
+        inputs = replace(inputs, position_ids=ids.expand(len(hidden), -1) if ids.shape[:-1] == (1,) else ids)
+    if prompts is not None and prompts.numel():  # Petals' programs pass an empty tensor for none
+        inputs = replace(inputs, prompts=prompts.detach().to("cpu", copy=True))
+    return inputs
+
+
+def _whole_number(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidRequestError(f"{name} must be a whole number, not {value!r}") from None

@@ -1,0 +1,160 @@
+"""What a client knows about the servers of one model: their records, and what it has seen of them itself."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tepals.client.config import ClientConfig
+from tepals.core.errors import NetworkError
+from tepals.core.records import JOINING, ServerRecord
+from tepals.core.retry import Ban
+from tepals.core.routing import Candidate
+from tepals.core.text import one_line
+from tepals.net.dialer import Dialer
+from tepals.net.node import Node
+
+_PROBES = 32  # servers pinged after each reading of the directory
+_PROBE_WAIT_SECONDS = 1.0
+_UNKNOWN_RTT = 0.25
+_MEMORY_SECONDS = 120.0  # how long a measured time or a broken link is believed
+_SMOOTHING = 0.2
+_BUSY_SECONDS = 5.0
+_MISSES = 2  # the first may only have overtaken the opening of its session
+
+# Added to a step's time, so that a server is used only if no route avoids it.
+_BUSY_PENALTY, _BAN_PENALTY = 1e2, 1e4
+
+
+@dataclass
+class _Server:
+    record: ServerRecord
+    ban: Ban = field(default_factory=Ban)
+    busy_until: float = 0.0
+    rtt: float = _UNKNOWN_RTT
+    probed_at: float = 0.0
+    block_seconds: float = 0.0
+    timed_at: float = 0.0
+    misses: dict[str, list[float]] = field(default_factory=dict)  # when its outputs failed to reach other servers
+
+
+class SwarmView:
+    def __init__(self, node: Node, model: str, settings: Callable[[], ClientConfig]) -> None:
+        self.model, self.dialer = model, Dialer(node)
+        self._node, self._settings = node, settings
+        self._servers: dict[str, _Server] = {}  # of every model, so that an error can say what else there is
+        self._reading: asyncio.Task[None] | None = None
+        self._probes: set[asyncio.Task[None]] = set()
+
+    async def refresh(self, enough: Callable[[], bool] = lambda: False, anew: bool = False) -> None:
+        """Reads the directory and pings servers. It stops waiting, but not reading, once it knows `enough`.
+
+        A reading that is under way is shared, unless `anew` asks for one that begins after this call.
+        """
+        if anew and self._reading is not None:
+            await asyncio.wait([self._reading])
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read())
+        reading = self._reading
+        while not reading.done() and not enough():
+            await asyncio.wait([reading], timeout=0.02)
+
+    def record(self, peer: str) -> ServerRecord | None:
+        return self._servers[peer].record if peer in self._servers else None
+
+    def records(self, settings: ClientConfig) -> list[ServerRecord]:
+        """The servers that may be routed to."""
+        now, prefix = time.time(), settings.dht_prefix or ""
+        records = (server.record for server in self._servers.values())
+        return [record for record in records if record.serves(self.model, prefix, now) and settings.admits(record.peer)]
+
+    def candidate(self, record: ServerRecord, tokens: int) -> Candidate:
+        server, now = self._servers[record.peer], time.time()
+        wait = _BAN_PENALTY * server.ban.failures * self.is_banned(record.peer)
+        wait += _BUSY_PENALTY * (self.is_busy(record.peer) or record.free_tokens < tokens)
+        if now - server.timed_at < _MEMORY_SECONDS:
+            block_seconds = server.block_seconds
+        else:
+            block_seconds, wait = 1 / max(record.throughput, 1.0), wait + min(record.queue_seconds, _BUSY_PENALTY)
+        links = {peer: rtt for peer, rtt in record.next_rtts.items() if self.are_linked(record.peer, peer)}
+        return Candidate(record.peer, record.blocks, block_seconds, server.rtt, wait, links)
+
+    def is_banned(self, peer: str) -> bool:
+        return (server := self._servers.get(peer)) is not None and server.ban.holds(server.record.issued, time.time())
+
+    def is_busy(self, peer: str) -> bool:
+        return (server := self._servers.get(peer)) is not None and time.time() < server.busy_until
+
+    def are_linked(self, sender: str, receiver: str) -> bool:
+        misses = self._servers[sender].misses.get(receiver, ()) if sender in self._servers else ()
+        return len(misses) < _MISSES or time.time() - misses[0] > _MEMORY_SECONDS
+
+    def note_failure(self, peer: str, settings: ClientConfig) -> None:
+        if server := self._servers.get(peer):
+            # Many sessions lose a server at the same moment, and that is one failure.
+            if time.time() - server.ban.since > settings.min_backoff:
+                server.ban = server.ban.renewed(settings, time.time())
+
+    def note_busy(self, peer: str) -> None:
+        if server := self._servers.get(peer):
+            server.busy_until = time.time() + _BUSY_SECONDS
+
+    def note_miss(self, sender: str, receiver: str) -> None:
+        if server := self._servers.get(sender):
+            server.misses[receiver] = [*server.misses.get(receiver, ()), time.time()][-_MISSES:]
+
+    def note_success(self, peer: str) -> None:
+        if (server := self._servers.get(peer)) and server.ban.failures:
+            server.ban = Ban()
+
+    def note_step(self, peer: str, previous: str | None, seconds: float, blocks: int) -> None:
+        """`seconds` passed at the client between the previous hop's output, or the step's start, and this one's."""
+        if (server := self._servers.get(peer)) is None:
+            return
+        travel = server.rtt
+        if before := self._servers.get(previous or ""):
+            travel = (before.record.next_rtts.get(peer, before.rtt) + server.rtt - before.rtt) / 2
+        # However the links were guessed, a hop is never free.
+        observed = max(seconds - travel, 1e-4) / blocks
+        fresh = time.time() - server.timed_at < _MEMORY_SECONDS
+        server.block_seconds += (_SMOOTHING if fresh else 1.0) * (observed - server.block_seconds)
+        server.timed_at = time.time()
+
+    def hint(self, settings: ClientConfig) -> str:
+        """What the directory holds that might explain a missing route."""
+        now, prefix = time.time(), settings.dht_prefix or ""
+        live = [server.record for server in self._servers.values() if server.record.expires > now]
+        ours = [record for record in live if record.model == self.model]
+        others = sorted({one_line(record.model_name) for record in live if record.model != self.model})
+        prefixes = sorted({one_line(record.prefix) for record in ours if record.prefix != prefix})
+        hints = {
+            "A server is still loading.": any(record.state == JOINING for record in ours),
+            f"Some servers of this model have another dht_prefix: {prefixes[:5]}.": prefixes,
+            "allowed_servers or blocked_servers rules some out.": any(not settings.admits(r.peer) for r in ours),
+            f"Servers with other weights or another config are never used; they hold {others[:5]}.": others,
+        }
+        return " ".join(text for text, applies in hints.items() if applies)
+
+    async def _read(self) -> None:
+        await self._node.read_directory(self._on_record)
+        now, settings = time.time(), self._settings()
+        self._servers = {peer: server for peer, server in self._servers.items() if server.record.expires > now}
+        servers = [self._servers[record.peer] for record in self.records(settings) if not self.is_banned(record.peer)]
+        servers.sort(key=lambda server: (server.probed_at, -server.record.throughput))
+        due = [server for server in servers if now - server.probed_at > settings.update_period / 2]
+        if probes := {asyncio.create_task(self._probe(server, settings)) for server in due[:_PROBES]}:
+            self._probes = {probe for probe in self._probes if not probe.done()} | probes
+            await asyncio.wait(probes, timeout=_PROBE_WAIT_SECONDS)
+
+    def _on_record(self, record: ServerRecord) -> None:
+        server = self._servers.setdefault(record.peer, _Server(record))
+        if record.expires > server.record.expires:
+            server.record = record
+
+    async def _probe(self, server: _Server, settings: ClientConfig) -> None:
+        server.probed_at = time.time()
+        with suppress(NetworkError):
+            server.rtt = await self.dialer.rtt(server.record.peer)
+            return
+        self.note_failure(server.record.peer, settings)

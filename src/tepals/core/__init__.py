@@ -1,0 +1,1 @@
+"""Decisions only: no tensors, no I/O. Time and randomness are arguments."""

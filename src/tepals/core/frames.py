@@ -1,0 +1,102 @@
+"""Frames as bytes: a fixed prefix, a MessagePack header, then raw tensors."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from tepals.core.errors import ProtocolError
+from tepals.core.limits import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
+from tepals.core.messages import KINDS, Message
+
+MAGIC = b"TP"
+VERSION = 1
+PREFIX = struct.Struct("!2sBBII")  # magic, version, kind, header bytes, payload bytes
+ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "uint8": 1}
+
+
+class RawTensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytearray
+
+
+NO_TENSORS: Mapping[str, RawTensor] = MappingProxyType({})
+
+
+class Frame(NamedTuple):
+    message: Message
+    tensors: Mapping[str, RawTensor] = NO_TENSORS
+
+
+_Shape = Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=MAX_PAYLOAD_BYTES)], ...], msgspec.Meta(max_length=8)]
+_Specs = list[tuple[str, str, _Shape]]
+_KIND_OF = {message: kind for kind, message in KINDS.items()}
+_DECODERS: dict[int, msgspec.msgpack.Decoder[Any]] = {
+    kind: msgspec.msgpack.Decoder(tuple[message, _Specs])  # type: ignore[valid-type]
+    for kind, message in KINDS.items()
+}
+
+
+def encode_frame(frame: Frame) -> list[bytes | bytearray]:
+    specs = [(name, tensor.dtype, tensor.shape) for name, tensor in frame.tensors.items()]
+    header = msgspec.msgpack.encode((frame.message, specs))
+    payload = [tensor.data for tensor in frame.tensors.values()]
+    prefix = PREFIX.pack(MAGIC, VERSION, _KIND_OF[type(frame.message)], len(header), sum(map(len, payload)))
+    return [prefix, header, *payload]
+
+
+class FrameReader:
+    """Cuts a stream into frames. It holds only bytes that have arrived, and at most one frame of them."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Frame]:
+        self._buffer += data
+        while len(self._buffer) >= PREFIX.size:
+            kind, header_bytes, payload_bytes = self._prefix()
+            payload_at = PREFIX.size + header_bytes
+            end = payload_at + payload_bytes
+            if len(self._buffer) < end:
+                return
+            # A kind from a later release is skipped.
+            frame = self._frame(kind, payload_at, end) if kind in KINDS else None
+            del self._buffer[:end]
+            if frame is not None:
+                yield frame
+
+    def _prefix(self) -> tuple[int, int, int]:
+        magic, version, kind, header_bytes, payload_bytes = PREFIX.unpack_from(self._buffer)
+        if magic != MAGIC:
+            raise ProtocolError("the stream does not carry Tepals frames")
+        if version != VERSION:
+            raise ProtocolError(f"frames of version {version} were sent to a peer that reads version {VERSION}")
+        if header_bytes > MAX_HEADER_BYTES or payload_bytes > MAX_PAYLOAD_BYTES:
+            raise ProtocolError(
+                f"a frame has {header_bytes} bytes of header and {payload_bytes} of tensors; "
+                f"the limits are {MAX_HEADER_BYTES} and {MAX_PAYLOAD_BYTES}"
+            )
+        return kind, header_bytes, payload_bytes
+
+    def _frame(self, kind: int, at: int, end: int) -> Frame:
+        try:
+            message, specs = _DECODERS[kind].decode(self._buffer[PREFIX.size : at])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ProtocolError(f"a malformed {KINDS[kind].__name__} frame: {error}") from None
+        tensors = {}
+        for name, dtype, shape in specs:
+            if dtype not in ITEM_BYTES:
+                raise ProtocolError(f"a tensor has the unknown dtype {dtype[:20]!r}")
+            size = math.prod(shape) * ITEM_BYTES[dtype]
+            # An empty tensor has no bytes to bound its other dimensions.
+            if at + size > end or math.prod(filter(None, shape)) > MAX_PAYLOAD_BYTES:
+                raise ProtocolError(f"a tensor of shape {shape} does not fit its frame")
+            tensors[name] = RawTensor(dtype, shape, self._buffer[at : at + size])
+            at += size
+        if at != end:
+            raise ProtocolError(f"a frame has {end - at} bytes that belong to no tensor")
+        return Frame(message, tensors)

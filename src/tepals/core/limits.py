@@ -1,0 +1,21 @@
+"""The protocol's bounds. docs/protocol.md lists them, and a change to one must keep released peers working."""
+
+MAX_HEADER_BYTES = 64 << 10
+MAX_PAYLOAD_BYTES = 64 << 20
+MAX_UNSENT_BYTES = 256 << 20  # a server hangs up on a peer that leaves this much unread
+MAX_QUEUED_BYTES = 256 << 20  # of one client's steps that wait for a server's worker
+
+MAX_ROWS = 256
+MAX_HOPS = 256
+MAX_BLOCKS = 4096
+STEP_WINDOW = 8  # unanswered steps of one session at one hop
+MAX_SESSIONS_PER_PEER = 256
+MAX_LINKS = 1024  # in each direction
+MAX_LINKS_PER_PEER = 4
+
+MAX_RECORD_BYTES = 2048  # with its key and signature; an RSA identity takes 600 of them
+MAX_RECORD_SECONDS = 3600.0
+MAX_BUCKET_BYTES = 3 << 20  # the DHT cannot deliver a key that holds 4 MiB
+MAX_NEXT_SERVERS = 8
+
+PAGE_TOKENS = 16

@@ -1,0 +1,130 @@
+"""What peers say to each other. docs/protocol.md tells the whole conversation."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from tepals.core.limits import MAX_BLOCKS, MAX_HOPS, MAX_ROWS
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 48)]
+Boundary = Annotated[int, Meta(ge=0, le=MAX_BLOCKS)]
+Finite = Annotated[float, Meta(ge=0, le=1e12)]
+PeerId = Annotated[str, Meta(pattern=r"\A[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
+SessionKey = Annotated[bytes, Meta(min_length=16, max_length=16)]
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """Unknown fields are ignored, so a later release may add any that has a default."""
+
+
+class Heartbeat(Message, frozen=True):
+    """Sent on a quiet link, to tell a slow peer from a frozen one."""
+
+
+class Goodbye(Message, frozen=True):
+    """Ends a link on purpose. Without it, a killed peer would look the same."""
+
+    reason: str
+
+
+class Ping(Message, frozen=True):
+    nonce: Count
+
+
+class Pong(Message, frozen=True):
+    nonce: Count
+
+
+class SessionMessage(Message, frozen=True):
+    """The key is random and belongs to one hop. Whoever knows it may feed that hop."""
+
+    session: SessionKey
+
+
+class Open(SessionMessage, frozen=True):
+    """Starts a session on blocks `start:end`. The earlier it was `born`, the better its claim to pages."""
+
+    model: str
+    start: Boundary
+    end: Boundary
+    born: Finite
+
+
+class Target(Struct, frozen=True):
+    """A later hop, and the number that the step has there."""
+
+    peer: PeerId
+    session: SessionKey
+    number: Count
+
+
+class Step(SessionMessage, frozen=True):
+    """Runs the `hidden` tensor at `position`, after making row i of the cache a copy of row `order[i]`."""
+
+    number: Count
+    position: Count
+    order: Annotated[tuple[Count, ...], Meta(max_length=MAX_ROWS)] | None = None
+    onward: Annotated[tuple[Target, ...], Meta(max_length=MAX_HOPS)] = ()
+
+
+class Output(SessionMessage, frozen=True):
+    """A step's result, in the `hidden` tensor."""
+
+    number: Count
+
+
+class Check(SessionMessage, frozen=True):
+    """Asks whether a step that another server should have passed on has arrived."""
+
+    number: Count
+
+
+class Missed(SessionMessage, frozen=True):
+    """Answers a check: it has not."""
+
+    number: Count
+
+
+class Queued(SessionMessage, frozen=True):
+    """The session is waiting for pages."""
+
+
+class Close(SessionMessage, frozen=True):
+    """Ends a session and frees its pages."""
+
+
+class Fault(StrEnum):
+    INVALID = "invalid"
+    OVERFLOW = "overflow"
+    EVICTED = "evicted"
+    BUSY = "busy"
+    FAILED = "failed"
+
+    @classmethod
+    def parse(cls, name: str) -> "Fault":
+        """A fault from a later release counts as a failure."""
+        return cls.__members__.get(name.upper(), cls.FAILED)
+
+
+class Refusal(SessionMessage, frozen=True):
+    """The server has ended the session."""
+
+    fault: str
+    reason: str
+
+
+KINDS: dict[int, type[Message]] = {
+    1: Heartbeat,
+    2: Goodbye,
+    3: Ping,
+    4: Pong,
+    5: Open,
+    6: Step,
+    7: Output,
+    8: Check,
+    9: Missed,
+    10: Queued,
+    11: Close,
+    12: Refusal,
+}

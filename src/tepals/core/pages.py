@@ -1,0 +1,74 @@
+"""The ledger of cache pages: which rows hold which. It never touches a tensor."""
+
+import heapq
+from collections.abc import Sequence
+
+from tepals.core.limits import PAGE_TOKENS
+
+PageTable = list[list[int]]  # for each row of a session, its pages in order
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def distinct_pages(table: PageTable) -> int:
+    return len({page for row in table for page in row})
+
+
+class PageLedger:
+    """Rows that are copies of each other, as beams are, share pages until one of them writes."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        # The lowest page goes first. That keeps a lone session contiguous, and leaves high pages untouched.
+        self._free = list(range(total))
+        self._holders = [0] * total
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def select(self, table: PageTable, order: Sequence[int]) -> None:
+        """Makes row i a copy of row `order[i]`."""
+        rows = [list(table[index]) for index in order]
+        for row in rows:
+            for page in row:
+                self._holders[page] += 1
+        self.truncate(table, 0)
+        table[:] = rows
+
+    def truncate(self, table: PageTable, length: int) -> None:
+        keep = pages_for(length)
+        for row in table:
+            while len(row) > keep:
+                self._release(row.pop())
+
+    def needed(self, table: PageTable, position: int, end: int) -> int:
+        """How many free pages `extend` would take."""
+        fresh = len(table) * (pages_for(end) - pages_for(position))
+        if position % PAGE_TOKENS == 0:
+            return fresh
+        return fresh + len(table) - len({row[-1] for row in table})
+
+    def extend(self, table: PageTable, position: int, end: int) -> list[tuple[int, int]]:
+        """Makes `position:end` writable in a table truncated to `position`. Returns pages to copy, as (from, to)."""
+        copies = []
+        for row in table:
+            if position % PAGE_TOKENS and self._holders[shared := row[-1]] > 1:
+                self._release(shared)
+                row[-1] = self._take()
+                copies.append((shared, row[-1]))
+            while len(row) < pages_for(end):
+                row.append(self._take())
+        return copies
+
+    def _take(self) -> int:
+        page = heapq.heappop(self._free)
+        self._holders[page] = 1
+        return page
+
+    def _release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page] == 0:
+            heapq.heappush(self._free, page)

@@ -1,0 +1,47 @@
+"""What a server says about itself in the directory."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from tepals.core.blocks import Blocks
+from tepals.core.limits import MAX_NEXT_SERVERS
+from tepals.core.messages import Boundary, Count, Finite, PeerId
+
+JOINING, ONLINE, OFFLINE = "joining", "online", "offline"
+MAX_NAME_LENGTH = 96
+
+Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+
+
+class ServerRecord(Struct, frozen=True, kw_only=True):
+    """Unknown fields are ignored, and only the state `online` is routed to."""
+
+    peer: PeerId
+    issued: Finite  # seconds since the epoch
+    expires: Finite
+    state: Name
+    version: Name
+
+    model: Name  # the fingerprint of the weights and config
+    model_name: Name
+    model_blocks: Boundary
+    prefix: Name = ""
+
+    start: Boundary
+    end: Boundary
+    dtype: Name
+    device: Name
+
+    throughput: Finite = 0.0  # decoded tokens a second through one block
+    queue_seconds: Finite = 0.0  # how long a step has lately waited for its turn
+    cache_tokens: Count = 0
+    free_tokens: Count = 0
+    next_rtts: Annotated[dict[PeerId, Finite], Meta(max_length=MAX_NEXT_SERVERS)] = {}
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.start, self.end)
+
+    def serves(self, model: str, prefix: str, now: float) -> bool:
+        return self.state == ONLINE and self.expires > now and (self.model, self.prefix) == (model, prefix)

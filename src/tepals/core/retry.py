@@ -1,0 +1,66 @@
+"""How patient a client is with a step, and how long it holds a failure against a server."""
+
+from dataclasses import dataclass
+
+from tepals.core.errors import ServerError
+from tepals.core.messages import Fault
+
+MAX_BAN_SECONDS = 900.0
+
+
+def doubling(first: float, times: int, ceiling: float) -> float:
+    return min(first * 2.0 ** min(times, 30), ceiling)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetryPolicy:
+    request_timeout: float = 180.0
+    """Seconds that a live server may hold a step before the client looks elsewhere."""
+    route_timeout: float = 60.0
+    """Seconds to wait for a server of blocks that nobody holds."""
+    max_retries: int | None = 10
+    """Lost hops that one step survives. None means any number."""
+    min_backoff: float = 0.25
+    max_backoff: float = 2.0
+    ban_timeout: float = 15.0
+    """Seconds for which a failed server is avoided. It doubles with each failure in a row."""
+
+
+@dataclass
+class Attempts:
+    """The setbacks of one step."""
+
+    policy: RetryPolicy
+    began: float
+    faults: int = 0
+    pauses: int = 0
+    last_fault: str = ""
+
+    def count(self, fault: Fault, description: str, now: float) -> None:
+        """Notes a lost hop, and raises if it is one too many."""
+        self.last_fault = description
+        # Taking turns at a full cache is normal, for as long as a step may take.
+        if fault is Fault.EVICTED and now - self.began < self.policy.request_timeout:
+            return
+        self.faults += 1
+        if self.policy.max_retries is not None and self.faults > self.policy.max_retries:
+            raise ServerError(f"Gave up after {self.faults} attempts (see max_retries). The last: {description}")
+
+    def next_pause(self) -> float:
+        """The first retry is immediate."""
+        self.pauses += 1
+        return doubling(self.policy.min_backoff, self.pauses - 2, self.policy.max_backoff) if self.pauses > 1 else 0.0
+
+
+@dataclass(frozen=True)
+class Ban:
+    failures: int = 0
+    since: float = 0.0
+    until: float = 0.0
+
+    def renewed(self, policy: RetryPolicy, now: float) -> "Ban":
+        return Ban(self.failures + 1, now, now + doubling(policy.ban_timeout, self.failures, MAX_BAN_SECONDS))
+
+    def holds(self, record_issued: float, now: float) -> bool:
+        """A ban outlasts its time until the server announces itself again, so a dead one is left alone."""
+        return now < self.until or record_issued < self.since

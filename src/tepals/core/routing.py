@@ -1,0 +1,105 @@
+"""Chooses the servers that a session's steps go through."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+
+from tepals.core.blocks import Blocks
+
+HOP_SECONDS = 0.001  # what a hop costs in frames and wake-ups, even on loopback
+TIE = 0.05  # servers whose times differ by less than this share are chosen at random
+
+
+@dataclass(frozen=True)
+class Candidate:
+    peer: str
+    blocks: Blocks
+    block_seconds: float
+    rtt: float  # between the client and this server
+    wait_seconds: float = 0.0  # paid once a step: its queue, and any penalty
+    next_rtts: Mapping[str, float] = field(default_factory=dict)  # between this server and others
+
+
+@dataclass(frozen=True)
+class RemoteSpan:
+    """The blocks that one server runs on a route. They may be only part of what it holds."""
+
+    peer_id: str
+    start: int
+    end: int
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self.start, self.end)
+
+
+class _Path(NamedTuple):
+    """A partial route, whose last hop entered `server` at block `start`."""
+
+    seconds: float
+    server: Candidate
+    start: int
+    before: "_Path | None"
+
+    @property
+    def seconds_home(self) -> float:
+        return self.seconds + self.server.rtt / 2
+
+
+def fastest_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:
+    """The route with the shortest step, by dynamic programming over boundaries. The candidates must cover `blocks`."""
+    noise = {server.peer: 1 + TIE * rng.random() for server in candidates}
+    links_into: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for server in candidates:
+        for peer, rtt in server.next_rtts.items():
+            links_into[peer][server.peer] = rtt / 2
+
+    paths: dict[str, _Path] = {}  # the best way to have run the latest block on each of its holders
+    for block in blocks.indices:
+        ranked = sorted(paths.values(), key=lambda path: path.seconds_home)
+        extended = {}
+        for server in candidates:
+            if not server.blocks.start <= block < server.blocks.end:
+                continue
+            seconds, before = _best_arrival(server, paths, ranked, links_into[server.peer])
+            best = _Path(seconds + (HOP_SECONDS + server.wait_seconds) * noise[server.peer], server, block, before)
+            if server.peer in paths and paths[server.peer].seconds <= best.seconds:
+                best = paths[server.peer]
+            extended[server.peer] = best._replace(seconds=best.seconds + server.block_seconds * noise[server.peer])
+        paths = extended
+
+    route, end = [], blocks.end
+    path: _Path | None = min(paths.values(), key=lambda path: path.seconds_home)
+    while path is not None:
+        route.append(RemoteSpan(path.server.peer, path.start, end))
+        end, path = path.start, path.before
+    return route[::-1]
+
+
+def _best_arrival(
+    server: Candidate, paths: Mapping[str, _Path], ranked: Sequence[_Path], links: Mapping[str, float]
+) -> tuple[float, _Path | None]:
+    if not paths:
+        return server.rtt / 2, None
+    arrivals = [(paths[peer].seconds + seconds, paths[peer]) for peer, seconds in links.items() if peer in paths]
+    # A link that nobody measured is priced as a trip through the client, so only the best such path matters.
+    if unmeasured := next((path for path in ranked if path.server.peer not in links), None):
+        arrivals.append((unmeasured.seconds_home + server.rtt / 2, unmeasured))
+    return min(arrivals, key=lambda arrival: arrival[0], default=(math.inf, None))
+
+
+def spread_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:
+    """A random route on which each server appears in proportion to its speed, so that many routes share the work."""
+    route, block = [], blocks.start
+    while block < blocks.end:
+        holders = [server for server in candidates if server.blocks.start <= block < server.blocks.end]
+        (server,) = rng.choices(holders, [1 / (holder.block_seconds + holder.wait_seconds) for holder in holders])
+        route.append(RemoteSpan(server.peer, block, min(server.blocks.end, blocks.end)))
+        block = route[-1].end
+    return route
+
+
+ROUTERS = {"min_latency": fastest_route, "max_throughput": spread_route}

@@ -1,0 +1,195 @@
+"""Continuous batching: which steps share the next forward pass, and who gets pages when they run out.
+
+A session may take pages from any younger one. Age comes from the client, so every server ranks sessions alike, the
+oldest session in the swarm never waits, and no circle of sessions can wait on each other.
+"""
+
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.limits import PAGE_TOKENS, STEP_WINDOW
+from tepals.core.pages import PageLedger, PageTable, distinct_pages, pages_for
+
+Payload = TypeVar("Payload")
+
+IDLE_SECONDS = 10.0  # a session that has asked for nothing this long gives way to anyone, whatever its age
+MAX_DECODE_ROWS = 256  # in one pass
+
+
+@dataclass(eq=False)
+class Job(Generic[Payload]):
+    """A step that waits at a server."""
+
+    position: int
+    rows: int
+    length: int
+    order: tuple[int, ...] | None
+    payload: Payload
+    rewound: bool = False
+    copies: list[tuple[int, int]] | None = None  # None until the job has its pages
+    done: int = 0  # positions computed so far
+
+    @property
+    def end(self) -> int:
+        return self.position + self.length
+
+
+@dataclass(eq=False)
+class Session(Generic[Payload]):
+    key: bytes
+    born: float
+    blocks: Blocks
+    active_at: float
+    table: PageTable = field(default_factory=list)
+    length: int = 0
+    jobs: dict[int, Job[Payload]] = field(default_factory=dict)  # by number; they may arrive in any order
+    next_number: int = 0
+    queued: bool = False
+
+    @property
+    def rank(self) -> tuple[float, bytes]:
+        return self.born, self.key
+
+    def has_seen(self, number: int) -> bool:
+        return number < self.next_number or number in self.jobs
+
+
+class Share(NamedTuple, Generic[Payload]):
+    """The positions `start:end` of a job, counted from its first, that one pass computes."""
+
+    session: Session[Payload]
+    job: Job[Payload]
+    start: int
+    end: int
+
+
+@dataclass
+class Turn(Generic[Payload]):
+    shares: list[Share[Payload]] = field(default_factory=list)  # all on the same blocks
+    queued: list[Session[Payload]] = field(default_factory=list)  # have just begun to wait for pages
+    evicted: list[Session[Payload]] = field(default_factory=list)
+    invalid: list[tuple[Session[Payload], str]] = field(default_factory=list)
+
+
+class Scheduler(Generic[Payload]):
+    def __init__(self, ledger: PageLedger, prefill_tokens: int) -> None:
+        self.ledger = ledger
+        self.sessions: dict[bytes, Session[Payload]] = {}
+        self._prefill_tokens = prefill_tokens
+
+    def open(self, key: bytes, born: float, blocks: Blocks, now: float) -> Session[Payload]:
+        self.sessions[key] = Session(key, born, blocks, now)
+        return self.sessions[key]
+
+    def close(self, session: Session[Payload]) -> None:
+        if self.sessions.get(session.key) is session:
+            del self.sessions[session.key]
+            self.ledger.truncate(session.table, 0)
+
+    def submit(self, session: Session[Payload], number: int, job: Job[Payload]) -> None:
+        if number >= session.next_number + STEP_WINDOW:
+            raise InvalidRequestError(f"step {number} is {STEP_WINDOW} or more ahead of step {session.next_number}")
+        if job.rows * pages_for(job.end) > self.ledger.total:
+            raise InvalidRequestError(
+                f"{job.rows} rows of {job.end} tokens do not fit a cache of {self.ledger.total * PAGE_TOKENS} tokens"
+            )
+        session.jobs[number] = job
+
+    def plan(self, now: float) -> Turn[Payload]:
+        """Hands out pages, oldest session first, then fills a pass. Evicted and invalid sessions are closed."""
+        turn = Turn[Payload]()
+        crowded = False
+        for session in sorted(self._with_work(), key=lambda session: session.rank):
+            job = session.jobs[session.next_number]
+            if job.copies is not None or session.key not in self.sessions:
+                continue
+            try:
+                self._rewind(session, job)
+            except InvalidRequestError as error:
+                self.close(session)
+                turn.invalid.append((session, str(error)))
+                continue
+            # A newcomer does not overtake an older session that waits, which would only evict it again.
+            if (session.length or not crowded) and self._make_room(session, job, now, turn):
+                job.copies = self.ledger.extend(session.table, job.position, job.end)
+                session.queued = False
+                continue
+            crowded = True
+            if not session.queued:
+                session.queued = True
+                turn.queued.append(session)
+        turn.shares = self._fill_pass()
+        return turn
+
+    def record(self, share: Share[Payload], now: float) -> bool:
+        """Notes that a share has been computed. Returns whether that completes its job."""
+        session, job = share.session, share.job
+        job.done, job.copies, session.active_at = share.end, [], now
+        if job.done < job.length:
+            return False
+        del session.jobs[session.next_number]
+        session.next_number += 1
+        session.length = job.end
+        return True
+
+    def _with_work(self) -> list[Session[Payload]]:
+        return [session for session in self.sessions.values() if session.next_number in session.jobs]
+
+    def _rewind(self, session: Session[Payload], job: Job[Payload]) -> None:
+        if job.rewound:
+            return
+        if job.position > session.length:
+            raise InvalidRequestError(f"a step at position {job.position} leaves a gap after {session.length} tokens")
+        self.ledger.truncate(session.table, job.position)
+        session.length = job.position
+        if job.position == 0:
+            session.table = [[] for _ in range(job.rows)]
+        elif job.order is not None:
+            if any(row >= len(session.table) for row in job.order):
+                raise InvalidRequestError(f"the order {job.order} names a row outside a batch of {len(session.table)}")
+            self.ledger.select(session.table, job.order)
+        if len(session.table) != job.rows:
+            raise InvalidRequestError(f"a step has {job.rows} rows, but its session has {len(session.table)}")
+        job.rewound = True
+
+    def _make_room(self, session: Session[Payload], job: Job[Payload], now: float, turn: Turn[Payload]) -> bool:
+        short = self.ledger.needed(session.table, job.position, job.end) - self.ledger.free
+        if short <= 0:
+            return True
+
+        def idle(other: Session[Payload]) -> bool:
+            return other.next_number not in other.jobs and now - other.active_at > IDLE_SECONDS
+
+        weaker = [other for other in self.sessions.values() if other.rank > session.rank or idle(other)]
+        victims = []
+        for other in sorted(weaker, key=lambda other: (idle(other), other.rank), reverse=True):
+            if short > 0 and any(other.table):
+                victims.append(other)
+                short -= distinct_pages(other.table)
+        if short > 0:
+            return False
+        for victim in victims:
+            self.close(victim)
+        turn.evicted += victims
+        return True
+
+    def _fill_pass(self) -> list[Share[Payload]]:
+        """Every waiting decode step, plus a bounded amount of prefill. Whoever was served longest ago goes first."""
+        shares: list[Share[Payload]] = []
+        decode_rows, prefill_tokens = MAX_DECODE_ROWS, self._prefill_tokens
+        for session in sorted(self._with_work(), key=lambda session: session.active_at):
+            job = session.jobs[session.next_number]
+            if job.copies is None or (shares and session.blocks != shares[0].session.blocks):
+                continue
+            if job.length == 1:
+                length = int(job.rows <= decode_rows)
+                decode_rows -= length * job.rows
+            else:
+                # The first in line always advances, even if one position of all its rows is over the budget.
+                length = min(job.length - job.done, max(prefill_tokens // job.rows, 0 if shares else 1))
+                prefill_tokens -= length * job.rows
+            if length:
+                shares.append(Share(session, job, job.done, job.done + length))
+        return shares

@@ -1,0 +1,1 @@
+"""Tensors: checkpoints, spans, caches and kernels. Nothing here knows about peers."""

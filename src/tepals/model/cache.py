@@ -1,0 +1,36 @@
+"""The paged KV cache of one span."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tepals.core.limits import PAGE_TOKENS
+
+
+class PagePool:
+    """Keys and values for every session, by slot: page p holds the slots from `p * PAGE_TOKENS` on.
+
+    A slot is always written before it is read, so the memory starts uninitialised. On a CPU, pages that no session has
+    used therefore cost nothing.
+    """
+
+    def __init__(self, pages: int, device: torch.device) -> None:
+        self.pages, self.device = pages, device
+        self.attended = torch.ones(pages * PAGE_TOKENS, dtype=torch.bool, device=device)  # False for padding
+        self.blocks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each [slots, heads, head size]
+
+    def of_block(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The block's storage. The first states that it is shown give the shape, so no family needs a formula."""
+        if block not in self.blocks:
+            self.blocks[block] = self._allocate(keys), self._allocate(values)
+        return self.blocks[block]
+
+    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        if copies:
+            sources, targets = torch.tensor(copies).to(self.device).unbind(1)
+            for tensor in [self.attended, *(tensor for pair in self.blocks.values() for tensor in pair)]:
+                paged = tensor.view(self.pages, -1)
+                paged.index_copy_(0, targets, paged.index_select(0, sources))
+
+    def _allocate(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty((self.pages * PAGE_TOKENS, *like.shape[1:]), dtype=like.dtype, device=self.device)

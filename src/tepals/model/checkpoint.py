@@ -1,0 +1,183 @@
+"""A model's files, on the Hub or in a folder, and the fingerprint that makes them one model wherever they lie."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, PreTrainedConfig
+
+from tepals.core.errors import CheckpointError
+from tepals.core.text import one_line
+from tepals.model.families import check_servable, family_of
+from tepals.model.memo import remembered
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+# Settings that cannot change a block's output. Any other difference between two configs makes two models.
+_INERT_SETTING = re.compile(
+    r"_.*|architectures|auto_map|(torch_)?dtype|transformers.*|use_cache|.*_token_id|task_specific_params"
+    r"|id2label|label2id|initializer_range|.*dropout|.*_pdrop"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Nothing is fetched until it is needed, and then only the files that hold it."""
+
+    source: str
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | Path | None = None
+    local_files_only: bool = False
+
+    @cached_property
+    def is_folder(self) -> bool:
+        return Path(self.source).expanduser().is_dir()
+
+    @cached_property
+    def folder(self) -> Path:
+        """Holds the config. For a Hub model it is the snapshot, whose name pins every later download to one commit."""
+        if self.is_folder:
+            return Path(self.source).expanduser().resolve()
+        return self._download("config.json", self.revision).parent
+
+    @property
+    def name(self) -> str:
+        """A name that is fit to announce: it does not show where a volunteer keeps their files."""
+        if not self.is_folder:
+            return self.source
+        snapshot = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(self.folder))
+        return snapshot[1].replace("--", "/") if snapshot else self.folder.name
+
+    def config(self) -> PreTrainedConfig:
+        family_of(self._json("config.json").get("model_type"))
+        try:
+            config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError, TypeError, hub_errors.StrictDataclassError) as error:
+            raise CheckpointError(f"The config of {self.source} is not valid: {one_line(str(error))}") from None
+        config.name_or_path = self.source
+        check_servable(config)
+        return config
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Built from the files as they are stored, so that it is the same under every release of every library."""
+        settings = {key: value for key, value in self._json("config.json").items() if not _INERT_SETTING.fullmatch(key)}
+        digests = sorted(self._digest(shard) for shard in self._shards(lambda _: True))
+        return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()[:32]
+
+    def tensors(self, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
+        tensors = {}
+        for shard in self._shards(wanted):
+            with self._reading(shard), safe_open(self._required(shard), framework="pt") as stored:
+                tensors |= {name: stored.get_tensor(name) for name in filter(wanted, stored.keys())}
+        return tensors
+
+    def fetch(self) -> None:
+        """Brings every shard into `folder`."""
+        for shard in self._shards(lambda _: True):
+            self._required(shard)
+
+    def optional_file(self, name: str) -> Path | None:
+        if not self.is_folder and not (self.folder / name).exists():
+            # Anything but None, once the file is known not to be here, means that the Hub is known not to have it.
+            known = try_to_load_from_cache(self.source, name, cache_dir=self.cache_dir, revision=self.folder.name)
+            if known is None:
+                with suppress(CheckpointError):
+                    self._download(name, self.folder.name)
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def _required(self, name: str) -> Path:
+        if not self.is_folder:
+            return self._download(name, self.folder.name)
+        if not (self.folder / name).is_file():
+            raise CheckpointError(self._lacks(name))
+        return self.folder / name
+
+    def _lacks(self, name: str) -> str:
+        return f"{self.source} has no {name}" + (". Only safetensors weights can be used" if name == _WEIGHTS else "")
+
+    def _json(self, name: str) -> dict[str, Any]:
+        path = self._required(name)
+        with self._reading(name):
+            if not isinstance(content := json.loads(path.read_text(encoding="utf-8")), dict):
+                raise ValueError("it does not hold a JSON object")
+        return content
+
+    def _shards(self, wanted: Callable[[str], bool]) -> list[str]:
+        if (self.folder / _WEIGHTS).is_file() or self.optional_file(_INDEX) is None:
+            return [_WEIGHTS]
+        places = self._json(_INDEX).get("weight_map")
+        if not isinstance(places, dict) or not all(re.fullmatch(r"[\w.-]+", str(shard)) for shard in places.values()):
+            raise CheckpointError(f"{_INDEX} of {self.source} does not map tensors to files beside it")
+        return sorted({str(shard) for name, shard in places.items() if wanted(name)})
+
+    def _digest(self, shard: str) -> str:
+        if not self.is_folder and not self.local_files_only:
+            with suppress(CheckpointError):
+                return remembered(["sha256", self.source, self.folder.name, shard], lambda: self._published(shard))
+        path = self._required(shard).resolve()
+        with self._reading(shard), path.open("rb") as file:
+            stat = path.stat()
+            question = ["sha256", str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+            return remembered(question, lambda: hashlib.file_digest(file, "sha256").hexdigest())
+
+    def _published(self, shard: str) -> str:
+        with self._asking_hub(shard):
+            url = hf_hub_url(self.source, shard, revision=self.folder.name)
+            etag = get_hf_file_metadata(url, token=self.token).etag
+        if etag is None or len(etag) != 64:  # a small file is stored in git, which has no SHA-256 for it
+            raise CheckpointError(f"The Hub publishes no SHA-256 of {shard}")
+        return etag
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        with self._asking_hub(name):
+            return Path(
+                hf_hub_download(
+                    self.source,
+                    name,
+                    revision=revision,
+                    token=self.token,
+                    cache_dir=self.cache_dir,
+                    local_files_only=self.local_files_only,
+                )
+            )
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except (OSError, ValueError, SafetensorError) as error:
+            raise CheckpointError(f"Cannot read {name} of {self.source}: {one_line(str(error))}") from None
+
+    @contextmanager
+    def _asking_hub(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.GatedRepoError:
+            raise CheckpointError(f"{self.source} is gated. Accept its terms on the Hub, and give a token") from None
+        except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError):
+            raise CheckpointError(
+                f"{self.source} is neither a folder nor a model on the Hub. Check the name; a private one needs a token"
+            ) from None
+        except hub_errors.RevisionNotFoundError:
+            raise CheckpointError(f"{self.source} has no revision {self.revision!r}") from None
+        except hub_errors.RemoteEntryNotFoundError:
+            raise CheckpointError(self._lacks(name)) from None
+        except Exception as error:  # the HTTP client's errors share no base with the Hub's
+            raise CheckpointError(
+                f"{self.source} is not a folder, and its {name} cannot be fetched from the Hub: "
+                f"{one_line(str(error), 200)}"
+            ) from error

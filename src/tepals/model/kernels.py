@@ -1,0 +1,116 @@
+"""The candidate ways to multiply by a frozen matrix. Each keeps one copy of it, in a layout of its own."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+from torch.nn.functional import linear
+
+
+class Kernel:
+    """torch's own product. It runs everywhere, and is the reference for the others."""
+
+    name: ClassVar[str] = "plain"
+    cpu_only: ClassVar[bool] = False
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self.dtype, self.device, self.bias = weight.dtype, weight.device, bias
+        self.stored = self._pack(weight)
+
+    def _pack(self, weight: torch.Tensor) -> Any:
+        return weight
+
+    def unpack(self) -> torch.Tensor:
+        """The matrix as [outputs, inputs]."""
+        return torch.as_tensor(self.stored)
+
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        return linear(states, self.stored, self.bias)
+
+
+class Transposed(Kernel):
+    """The same product, with the matrix stored input by input."""
+
+    name = "transposed"
+
+    def _pack(self, weight: torch.Tensor) -> Any:
+        return weight.t().contiguous().t()
+
+
+class OneDnn(Kernel):
+    """oneDNN's blocked layout, which spares it from packing the matrix again in every call."""
+
+    name, cpu_only = "onednn", True
+
+    def _pack(self, weight: torch.Tensor) -> Any:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
+
+    def unpack(self) -> torch.Tensor:
+        return torch.as_tensor(self.stored.to_dense())
+
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(states, self.stored, self.bias, "none", [], "")
+        return result
+
+
+class Packed16(Kernel):
+    """float16 weights with float32 arithmetic. Decoding is bound by memory, so half the bytes is twice the speed.
+
+    Most checkpoints are stored in 16 bits, and lose next to nothing. One that is not fails the check.
+    """
+
+    name, cpu_only = "packed16", True
+
+    def _pack(self, weight: torch.Tensor) -> Any:
+        if weight.abs().max() > torch.finfo(torch.float16).max:
+            raise OverflowError("a weight is too large for float16")
+        self._multiply = torch.ops.quantized.linear_dynamic_fp16
+        return torch.ops.quantized.linear_prepack_fp16(weight.float(), None if self.bias is None else self.bias.float())
+
+    def unpack(self) -> torch.Tensor:
+        return torch.as_tensor(torch.ops.quantized.linear_unpack_fp16(self.stored)[0], dtype=self.dtype)
+
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor
+        if self.dtype == torch.float32:
+            result = self._multiply(states, self.stored)
+            return result
+        result = self._multiply(states.float(), self.stored)
+        return result.to(self.dtype)
+
+
+KERNELS: list[type[Kernel]] = [Kernel, Transposed, OneDnn, Packed16]
+
+
+class KernelLinear(nn.Module):
+    """A frozen `nn.Linear` that runs on a kernel."""
+
+    def __init__(self, kernel: Kernel, out_features: int, in_features: int) -> None:
+        super().__init__()
+        self.kernel, self.out_features, self.in_features = kernel, out_features, in_features
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """A copy, unless the kernel is plain."""
+        return self.kernel.unpack()
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        return self.kernel.bias
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        # Packed kernels have no backward, and would drop the gradient without a word. Some also refuse a vector.
+        if states.requires_grad or states.ndim < 2:
+            return linear(states, self.weight, self.bias)
+        return self.kernel(states)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, kernel={self.kernel.name}"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and `half` arrive here. A kernel is chosen for one device and dtype, so elsewhere it is plain."""
+        moved = fn(torch.empty(0, dtype=self.kernel.dtype, device=self.kernel.device))
+        if (moved.dtype, moved.device) != (self.kernel.dtype, self.kernel.device):
+            self.kernel = Kernel(fn(self.weight), None if self.bias is None else fn(self.bias))
+        return self

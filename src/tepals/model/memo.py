@@ -1,0 +1,38 @@
+"""Answers that are slow to compute, kept on disk. Losing them costs only time."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+logger = logging.getLogger(__name__)
+
+CACHE_VARIABLE = "TEPALS_CACHE"
+_FORMAT = 1
+_LOCK_SECONDS = 600
+
+
+def remembered(question: list[object], compute: Callable[[], str]) -> str:
+    """The stored answer, or else a new one. Of several processes that ask at once, one computes and the rest wait."""
+    folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("tepals")) / f"memo-v{_FORMAT}"
+    path = folder / f"{hashlib.sha256(json.dumps(question).encode()).hexdigest()[:32]}.json"
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+            if isinstance(stored := json.loads(path.read_bytes())["answer"], str):
+                return stored
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            logger.debug("No stored answer in %s: %s", path, error)
+        answer = compute()
+        try:
+            path.write_text(json.dumps({"question": question, "answer": answer}))
+        except OSError as error:
+            logger.debug("Cannot store an answer in %s: %s", path, error)
+        return answer

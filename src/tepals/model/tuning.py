@@ -1,0 +1,139 @@
+"""Checks each kernel against the reference, races those that pass on this machine, and installs the winner."""
+
+import ctypes
+import gc
+import logging
+import math
+import platform
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from tepals.model.kernels import KERNELS, Kernel, KernelLinear
+from tepals.model.memo import remembered
+
+logger = logging.getLogger(__name__)
+
+# How much each row count weighs in a race. One layout must serve them all, as the weights are kept only once.
+BLOCK_WORKLOAD = {1: 0.6, 8: 0.2, 64: 0.2}
+HEAD_WORKLOAD = {1: 0.8, 8: 0.2}
+
+_SAMPLE_WEIGHTS = 24 << 20  # more than a CPU's cache holds, as a span is
+_MATRIX_WEIGHTS = 12 << 20
+_ROUNDS = 3
+_MARGIN = 0.95  # a kernel must beat the plain one clearly, not by noise
+_TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}  # two roundings, in 16 bits
+
+
+class _Matrix(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+
+def tune(
+    module: nn.Module, model: str, workload: dict[int, float], rivals: Sequence[type[Kernel]] | None = None
+) -> Counter[str]:
+    """Moves the linear layers inside `module` to the fastest exact kernel. Returns how many run on each."""
+    entrants = {kernel.name: kernel for kernel in (Kernel, *(rivals or KERNELS))}
+    places = list(_places(module))
+    first = _matrix(getattr(*places[0])).weight
+    question = [
+        *("kernel", model, list(first.shape), str(first.dtype), list(entrants), list(workload.items())),
+        *(platform.node(), _processor(first.device), torch.get_num_threads(), torch.__version__),
+    ]
+    del first
+    winner = entrants.get(remembered(question, lambda: _race(entrants, _sample(places), workload)), Kernel)
+    used = Counter[str]()
+    for parent, name in places:
+        matrix = _matrix(getattr(parent, name))
+        # Every matrix is checked, since one may hold values that the sample did not.
+        kernel = _checked(winner, matrix) or Kernel(*matrix)
+        if type(kernel) is not Kernel:
+            setattr(parent, name, KernelLinear(kernel, *matrix.weight.shape))
+        used[kernel.name] += 1
+    return used
+
+
+def release_memory() -> None:
+    """Hands what loading freed back to the system. glibc would keep it."""
+    gc.collect()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def _places(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    for parent in module.modules():
+        yield from ((parent, name) for name, child in parent.named_children() if type(child) in (nn.Linear, Conv1D))
+
+
+def _matrix(layer: nn.Linear | Conv1D) -> _Matrix:
+    weight = layer.weight.detach()
+    return _Matrix(weight.t() if isinstance(layer, Conv1D) else weight, layer.bias)
+
+
+def _sample(places: Sequence[tuple[nn.Module, str]]) -> list[_Matrix]:
+    sample: list[_Matrix] = []
+    for place in places:
+        if sum(matrix.weight.numel() for matrix in sample) < _SAMPLE_WEIGHTS:
+            weight, bias = _matrix(getattr(*place))
+            outputs = _MATRIX_WEIGHTS // weight.shape[1]
+            sample.append(_Matrix(weight[:outputs], None if bias is None else bias[:outputs]))
+    return sample
+
+
+def _states(rows: int, weight: torch.Tensor) -> torch.Tensor:
+    return torch.randn(rows, weight.shape[1], generator=torch.Generator().manual_seed(rows)).to(weight)
+
+
+def _checked(candidate: type[Kernel], matrix: _Matrix) -> Kernel | None:
+    if candidate is Kernel:
+        return Kernel(*matrix)
+    if candidate.cpu_only and matrix.weight.device.type != "cpu":
+        return None
+    try:
+        kernel = candidate(*matrix)
+        for rows in (1, 3):
+            states = _states(rows, matrix.weight)
+            expected = Kernel(*matrix)(states).float()
+            # A large bias would hide an error in the product.
+            product = expected if matrix.bias is None else expected - matrix.bias
+            if not (kernel(states) - expected).norm() <= _TOLERANCE[states.dtype] * product.norm():
+                return None
+    except (RuntimeError, AttributeError, OverflowError) as error:  # this build or processor lacks it
+        logger.debug("The %s kernel cannot run: %s", candidate.name, error)
+        return None
+    return kernel
+
+
+def _race(entrants: dict[str, type[Kernel]], sample: Sequence[_Matrix], workload: dict[int, float]) -> str:
+    scores = {}
+    for name, candidate in entrants.items():
+        kernels = [kernel for matrix in sample if (kernel := _checked(candidate, matrix))]
+        if len(kernels) == len(sample):
+            seconds = {rows: _seconds(kernels, sample, rows) for rows in workload}
+            logger.debug("The %s kernel takes, by rows: %s", name, seconds)
+            scores[name] = math.prod(seconds[rows] ** share for rows, share in workload.items())
+    scores[Kernel.name] *= _MARGIN
+    return min(scores, key=scores.__getitem__)
+
+
+def _seconds(kernels: Sequence[Kernel], sample: Sequence[_Matrix], rows: int) -> float:
+    inputs, best = [_states(rows, matrix.weight) for matrix in sample], math.inf
+    for _ in range(_ROUNDS):
+        began = time.perf_counter()
+        results = [kernel(states) for kernel, states in zip(kernels, inputs, strict=True)]
+        results[-1].cpu()  # waits for an accelerator
+        best = min(best, time.perf_counter() - began)
+    return best
+
+
+def _processor(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{device.type} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"

@@ -1,0 +1,1 @@
+"""libp2p and the DHT: identities, the directory of servers, and links that carry frames."""

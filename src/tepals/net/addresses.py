@@ -1,0 +1,37 @@
+"""Multiaddrs as people type them."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from multiaddr import Multiaddr
+from multiaddr.exceptions import Error as MultiaddrError
+
+from tepals.core.errors import InvalidRequestError
+
+PEERS_VARIABLE = "TEPALS_INITIAL_PEERS"
+_EXAMPLE = "/ip4/203.0.113.7/tcp/31337"
+
+
+def parse_addresses(given: str | Iterable[object]) -> list[str]:
+    """Splits at spaces and commas, drops quotes and brackets, and checks what is left."""
+    text = given if isinstance(given, str) else " ".join(map(str, given))
+    addresses = list(dict.fromkeys(re.findall(r"""[^\s,'"“”\u2018\u2019\[\]]+""", text)))
+    for address in addresses:
+        try:
+            Multiaddr(address)
+        except (MultiaddrError, ValueError):
+            raise InvalidRequestError(f"{address!r} is not a multiaddr. One looks like {_EXAMPLE}") from None
+    return addresses
+
+
+def parse_peers(given: str | Iterable[object] | None) -> list[str]:
+    """The peers to join through: those given, or else those in the environment."""
+    peers = parse_addresses(given or os.environ.get(PEERS_VARIABLE, ""))
+    for address in peers:
+        if not re.fullmatch(r"/.+/p2p/\w+", address):
+            raise InvalidRequestError(
+                f"{address!r} is not a peer's full address. Use the one that `tepals bootstrap` prints, "
+                f"like {_EXAMPLE}/p2p/12D3KooW…"
+            )
+    return peers

@@ -1,0 +1,122 @@
+"""The directory: one signed record per server, spread over a few DHT keys.
+
+hivemind's own validators judge a key as a whole, so that one bad record would hide its neighbours. Here each record is
+judged alone, by every node that stores it and by every reader.
+"""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from tepals.core.limits import MAX_BUCKET_BYTES, MAX_RECORD_BYTES, MAX_RECORD_SECONDS
+from tepals.core.records import ServerRecord
+from tepals.net.identity import Identity, is_signed_by, peer_of
+from tepals.net.libp2p import DHTID, DHTLocalStorage, DictionaryDHTValue, traverse_dht
+
+BUCKETS = [f"tepals.servers.v1.{index}" for index in range(16)]
+_BUCKET_IDS = {name: DHTID.generate(name) for name in BUCKETS}
+_SIGNED_AS = b"tepals server record v1\0"  # keeps these signatures from meaning anything elsewhere
+_CLOCK_SLACK = 60.0
+_READ_WIDTH = 8  # nodes asked for each bucket; five of them hold it
+_READ_SECONDS = 20.0
+
+
+class _Envelope(msgspec.Struct):
+    record: bytes
+    public_key: bytes
+    signature: bytes
+
+
+def bucket_of(peer: str) -> str:
+    return BUCKETS[hashlib.sha256(peer.encode()).digest()[0] % len(BUCKETS)]
+
+
+def seal(record: ServerRecord, identity: Identity) -> dict[str, bytes]:
+    body = msgspec.msgpack.encode(record)
+    return msgspec.structs.asdict(_Envelope(body, identity.public_key, identity.sign(_SIGNED_AS + body)))
+
+
+@lru_cache(maxsize=16384)
+def _unseal(value: bytes) -> ServerRecord | None:
+    try:
+        envelope = msgspec.msgpack.decode(value, type=_Envelope)
+        record = msgspec.msgpack.decode(envelope.record, type=ServerRecord)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    signed = is_signed_by(envelope.public_key, envelope.signature, _SIGNED_AS + envelope.record)
+    sensible = record.start < record.end <= record.model_blocks
+    return record if signed and sensible and peer_of(envelope.public_key) == record.peer else None
+
+
+def _verified(key: Any, subkey: object, value: object, expires: float) -> ServerRecord | None:
+    if not isinstance(value, bytes) or len(value) > MAX_RECORD_BYTES or (record := _unseal(value)) is None:
+        return None
+    in_place = (key, subkey, expires) == (_BUCKET_IDS[bucket_of(record.peer)], record.peer, record.expires)
+    return record if in_place and 0 < expires - time.time() <= MAX_RECORD_SECONDS + _CLOCK_SLACK else None
+
+
+class RecordStorage(DHTLocalStorage):  # type: ignore[misc]
+    """What a DHT node keeps for others: valid records, and nothing else."""
+
+    def store(self, key: Any, value: bytes, expiration_time: float, subkey: object = None) -> bool:
+        return subkey is not None and self.store_subkey(key, subkey, value, expiration_time)
+
+    def store_subkey(self, key: Any, subkey: object, value: bytes, expiration_time: float) -> bool:
+        if _verified(key, subkey, value, expiration_time) is None:
+            return False
+        if bucket := self.get(key):
+            if held := bucket.value.get(subkey):
+                # The stock storage refuses a stale record too, but then drops the newer one at the older's expiry.
+                if held.expiration_time >= expiration_time:
+                    return True
+            elif sum(len(other.value) for _, other in bucket.value.items()) + len(value) > MAX_BUCKET_BYTES:
+                return False
+        return bool(super().store_subkey(key, subkey, value, expiration_time))
+
+
+async def publish(dht: Any, record: ServerRecord, identity: Identity) -> bool:
+    return bool(await dht.store(bucket_of(record.peer), seal(record, identity), record.expires, subkey=record.peer))
+
+
+async def read(dht: Any, on_record: Callable[[ServerRecord], None]) -> None:
+    """Reports valid records as they arrive, so that a slow node delays nobody. A server may be reported many times."""
+    keys = list(_BUCKET_IDS.values())
+    table = dht.protocol.routing_table
+    peers = {node: peer for key in keys for node, peer in table.get_nearest_neighbors(key, _READ_WIDTH)}
+
+    def report(key: Any, found: Any) -> None:
+        if found is not None and isinstance(found.value, DictionaryDHTValue):
+            for subkey, (value, expires) in list(found.value.items()):
+                if record := _verified(key, subkey, value, expires):
+                    on_record(record)
+
+    async def ask(node: Any, queries: Collection[Any]) -> dict[Any, tuple[tuple[Any, ...], bool]]:
+        answers = await dht.protocol.call_find(peers[node], queries) or {}
+        nearer = {}
+        for key in queries:
+            found, neighbours = answers.get(key, (None, {}))
+            report(key, found)
+            peers.update(neighbours)
+            nearer[key] = tuple(neighbours), False
+        return nearer
+
+    for key in keys:
+        report(key, dht.protocol.storage.get(key))
+    walk = traverse_dht(
+        keys,
+        initial_nodes=list(peers),
+        beam_size=_READ_WIDTH,
+        num_workers=_READ_WIDTH,
+        queries_per_call=len(keys),
+        get_neighbors=ask,
+        visited_nodes={key: {dht.node_id} for key in keys},
+    )
+    try:
+        await asyncio.wait_for(walk, _READ_SECONDS)
+    except TimeoutError:
+        return

@@ -1,0 +1,140 @@
+"""The one door to hivemind: it imports the library tidily, and holds every use of its private parts."""
+
+import asyncio
+import logging
+import multiprocessing
+import sys
+import warnings
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch.multiprocessing
+from multiaddr import Multiaddr
+
+from tepals.core.errors import NetworkError
+from tepals.core.text import one_line
+
+
+@contextmanager
+def _globals_kept() -> Iterator[None]:
+    """Importing hivemind changes settings that belong to the user's program."""
+    level_name = logging.getLevelName(logging.WARNING)
+    sharing = torch.multiprocessing.get_sharing_strategy()
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    ours = "hivemind" not in sys.modules
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+    logging.addLevelName(logging.WARNING, level_name)
+    torch.multiprocessing.set_sharing_strategy(sharing)
+    multiprocessing.set_start_method(start_method, force=True)
+    if ours:
+        # The daemon reports each refused dial as an error; we report the ones that matter, with their cure.
+        logging.getLogger("hivemind.p2p.p2p_daemon").setLevel(logging.CRITICAL)
+
+
+with _globals_kept():
+    from hivemind.dht.node import DHTNode
+    from hivemind.dht.protocol import ValidationError
+    from hivemind.dht.routing import DHTID
+    from hivemind.dht.storage import DHTLocalStorage, DictionaryDHTValue
+    from hivemind.dht.traverse import traverse_dht
+    from hivemind.p2p import P2P, P2PDaemonError, PeerID
+    from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+    from hivemind.proto import crypto_pb2
+
+__all__ = [
+    "DHTID",
+    "DHTLocalStorage",
+    "DHTNode",
+    "Daemon",
+    "DictionaryDHTValue",
+    "PeerID",
+    "StreamHandler",
+    "ValidationError",
+    "crypto_pb2",
+    "traverse_dht",
+]
+
+StreamHandler = Callable[[str, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+_DIAL_ERRORS = (ControlFailure, P2PDaemonError, OSError, asyncio.IncompleteReadError, ValueError)
+_START_SECONDS = 60  # it takes 0.2 s, unless the machine is swamped
+
+
+class _P2P(P2P):  # type: ignore[misc]
+    def __del__(self) -> None:
+        """The stock finaliser would let a forked child kill its parent's daemon."""
+
+
+class Daemon:
+    """A running libp2p daemon."""
+
+    def __init__(self, p2p: Any) -> None:
+        self.p2p = p2p
+
+    @classmethod
+    async def start(cls, private_key: bytes, listen: Sequence[str], announce: Sequence[str]) -> "Daemon":
+        """With nothing to `listen` on, the daemon only dials out."""
+        with TemporaryDirectory(prefix="tepals-") as folder:
+            key_file = Path(folder, "identity")
+            key_file.write_bytes(private_key)
+            try:
+                p2p = await _P2P.create(
+                    identity_path=str(key_file),
+                    host_maddrs=listen,
+                    announce_maddrs=announce,
+                    no_listen=not listen,
+                    dht_mode="server" if listen else "client",
+                    nat_port_map=False,
+                    check_if_identity_free=False,
+                    startup_timeout=_START_SECONDS,
+                )
+            except (P2PDaemonError, ValueError) as error:
+                raise NetworkError(f"Cannot start libp2p on {list(listen)}: {one_line(str(error))}") from None
+        return cls(p2p)
+
+    async def exited(self) -> None:
+        """Returns when the process is gone, which `P2P.is_alive` never notices."""
+        await self.p2p._child.wait()
+
+    async def stop(self) -> None:
+        await self.p2p.shutdown()
+
+    async def addresses(self) -> list[str]:
+        return [str(address) for address in await self.p2p.get_visible_maddrs()]
+
+    async def connect(self, peer: str, address: str, timeout: float) -> None:
+        """Dials an address that has no /p2p/ part."""
+        with _dial_errors(timeout):
+            await asyncio.wait_for(self.p2p._client.connect(PeerID.from_base58(peer), [Multiaddr(address)]), timeout)
+
+    async def open_stream(
+        self, peer: str, protocol: str, timeout: float
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        with _dial_errors(timeout):
+            call = self.p2p.call_binary_stream_handler(PeerID.from_base58(peer), protocol)
+            _, reader, writer = await asyncio.wait_for(call, timeout)
+        return reader, writer
+
+    async def accept_streams(self, protocol: str, handler: StreamHandler) -> None:
+        async def accept(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            # Python 3.11 logs a traceback for a stream handler that ends as cancelled.
+            with suppress(asyncio.CancelledError):
+                await handler(str(info.peer_id), reader, writer)
+
+        await self.p2p.add_binary_stream_handler(protocol, accept)
+
+
+@contextmanager
+def _dial_errors(timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise NetworkError(f"no answer in {timeout:g} s") from None
+    except _DIAL_ERRORS as error:
+        # The daemon lists what it tried, and ends with the cause.
+        raise NetworkError(one_line(str(error).rpartition("] ")[2] or type(error).__name__, 200)) from None

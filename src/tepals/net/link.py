@@ -1,0 +1,122 @@
+"""A link: one libp2p stream that carries frames both ways, for all the sessions between two peers."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Callable, Mapping
+
+from tepals.core.errors import NetworkError, ProtocolError
+from tepals.core.frames import NO_TENSORS, Frame, FrameReader, RawTensor, encode_frame
+from tepals.core.messages import Goodbye, Heartbeat, Message, Ping, Pong
+from tepals.core.text import one_line
+
+TICK_SECONDS = 0.5
+HEARTBEAT_TICKS = 2
+_READ_BYTES = 1 << 20
+
+
+class Link:
+    def __init__(
+        self,
+        peer: str,
+        stream: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+        *,
+        patience: float,
+        max_unsent: float = math.inf,
+    ) -> None:
+        """The link ends if the peer is silent for `patience` seconds, or leaves `max_unsent` bytes unread."""
+        self.peer = peer
+        self.ended: str | None = None  # why, once it has
+        self.parted = False  # whether it ended with the peer's goodbye
+        self._reader, self._writer = stream
+        self._patience, self._max_unsent = patience, max_unsent
+        self._outbox: list[bytes | bytearray] = []
+        self._quiet_ticks = self._silent_ticks = 0
+        self._nonces = itertools.count()
+        self._pings: dict[int, asyncio.Event] = {}
+
+    def send(self, message: Message, tensors: Mapping[str, RawTensor] = NO_TENSORS) -> None:
+        """Never waits. Frames sent in one turn of the event loop leave together, so a batch arrives as a batch."""
+        if self.ended is None:
+            if not self._outbox:
+                asyncio.get_running_loop().call_soon(self._flush)
+            self._outbox += encode_frame(Frame(message, tensors))
+
+    async def ping(self) -> float:
+        """The round trip, in seconds."""
+        loop, nonce = asyncio.get_running_loop(), next(self._nonces)
+        began, self._pings[nonce] = loop.time(), asyncio.Event()
+        try:
+            self.send(Ping(nonce))
+            if self.ended is None:
+                await asyncio.wait_for(self._pings[nonce].wait(), 2 * self._patience)
+        except TimeoutError:
+            raise NetworkError("it does not answer a ping") from None
+        finally:
+            del self._pings[nonce]
+        if self.ended is not None:
+            raise NetworkError(self.ended)
+        return loop.time() - began
+
+    async def run(self, on_frame: Callable[[Frame], None]) -> None:
+        """Delivers frames until the link ends."""
+        ticker, frames = asyncio.create_task(self._tick()), FrameReader()
+        try:
+            while self.ended is None and (data := await self._reader.read(_READ_BYTES)):
+                self._silent_ticks = 0
+                for frame in frames.feed(data):
+                    self._deliver(frame, on_frame)
+            self._end("the connection was lost")
+        except ProtocolError as error:
+            self.close(str(error))
+        except OSError:
+            self._end("the connection was lost")
+        finally:
+            ticker.cancel()
+            self.close("the peer is stopping")
+
+    def close(self, reason: str) -> None:
+        self.send(Goodbye(reason))
+        self._flush()
+        self._end(reason)
+
+    def _deliver(self, frame: Frame, on_frame: Callable[[Frame], None]) -> None:
+        match frame.message:
+            case Heartbeat():
+                pass
+            case Ping(nonce):
+                self.send(Pong(nonce))
+            case Pong(nonce):
+                if nonce in self._pings:
+                    self._pings[nonce].set()
+            case Goodbye(reason):
+                self.parted = True
+                self._end(reason)
+            case _ if self.ended is None:
+                on_frame(frame)
+
+    def _flush(self) -> None:
+        data, self._outbox = b"".join(self._outbox), []
+        if data and not self._writer.is_closing():
+            self._writer.write(data)
+            self._quiet_ticks = 0
+            if self._writer.transport.get_write_buffer_size() > self._max_unsent:
+                self._end("it does not read what it is sent")
+
+    def _end(self, reason: str) -> None:
+        if self.ended is None:
+            self.ended = one_line(reason)
+            # A graceful close would wait for ever on a peer that has stopped reading.
+            self._writer.transport.abort()
+            for ping in self._pings.values():
+                ping.set()
+
+    async def _tick(self) -> None:
+        # Silence is counted in our own ticks, so the time that this process was suspended is not held against the peer.
+        while self._silent_ticks * TICK_SECONDS <= self._patience:
+            await asyncio.sleep(TICK_SECONDS)
+            self._silent_ticks += 1
+            self._quiet_ticks += 1
+            if self._quiet_ticks >= HEARTBEAT_TICKS:
+                self.send(Heartbeat())
+        self.close(f"no heartbeat for {self._patience:g} s")

@@ -1,0 +1,158 @@
+"""This process's place in the swarm: a libp2p daemon and a DHT node, kept running and joined."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tepals.core.errors import NetworkError
+from tepals.core.records import ServerRecord
+from tepals.net import directory
+from tepals.net.identity import Identity
+from tepals.net.libp2p import DHTID, Daemon, DHTNode, PeerID, StreamHandler, ValidationError
+
+logger = logging.getLogger(__name__)
+
+PROTOCOL = "/tepals/1"
+_REJOIN_SECONDS = 10.0
+_GREETINGS = 3  # a peer that has only just started may miss the first
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeConfig:
+    initial_peers: tuple[str, ...] = ()
+    host_maddrs: tuple[str, ...] = ()  # with none, the node only dials out, and stores nothing for others
+    announce_maddrs: tuple[str, ...] = ()
+    identity_path: Path | None = None
+    connect_timeout: float = 5.0
+
+
+class Node:
+    _daemon: Daemon
+    dht: Any
+
+    def __init__(self, config: NodeConfig, on_stream: StreamHandler | None = None) -> None:
+        self.config = config
+        self._on_stream = on_stream
+        self._running = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        path = self.config.identity_path
+        self.identity = Identity.at(path) if path else Identity.generate()
+        self.peer = self.identity.peer
+        await self._start()
+        try:
+            failures = await self._join()
+            if failures and len(failures) == len(self.config.initial_peers):
+                raise NetworkError(
+                    f"Cannot join the swarm through {'; '.join(failures)}. "
+                    "Check the address, and that the peer is running"
+                )
+        except BaseException:
+            await self._daemon.stop()
+            raise
+        for failure in failures:
+            logger.warning("Joined without %s", failure)
+        self._keeper = asyncio.create_task(self._keep())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._keeper.cancel()
+        await asyncio.wait([self._keeper])
+        await self._daemon.stop()
+
+    async def addresses(self) -> list[str]:
+        return await self._daemon.addresses()
+
+    async def open_stream(self, peer: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        await self._ready()
+        return await self._daemon.open_stream(peer, PROTOCOL, self.config.connect_timeout)
+
+    async def publish(self, record: ServerRecord) -> bool:
+        await self._ready()
+        return await directory.publish(self.dht, record, self.identity)
+
+    async def read_directory(self, on_record: Callable[[ServerRecord], None]) -> None:
+        await self._ready()
+        await directory.read(self.dht, on_record)
+
+    async def records(self) -> list[ServerRecord]:
+        """The newest record of every server in the swarm."""
+        found: list[ServerRecord] = []
+        await self.read_directory(found.append)
+        return list({record.peer: record for record in sorted(found, key=lambda record: record.expires)}.values())
+
+    async def _ready(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.config.connect_timeout):
+                await self._running.wait()
+
+    async def _start(self) -> None:
+        config = self.config
+        self._daemon = await Daemon.start(self.identity.private_key, config.host_maddrs, config.announce_maddrs)
+        try:
+            # Other nodes refuse a new DHT id under a peer id that they know, so it follows from the identity.
+            self.dht = await DHTNode.create(
+                p2p=self._daemon.p2p,
+                node_id=DHTID.generate(self.peer),
+                client_mode=not config.host_maddrs,
+                cache_on_store=False,
+            )
+            self.dht.protocol.storage = self.dht.protocol.cache = directory.RecordStorage()
+            if self._on_stream is not None:
+                await self._daemon.accept_streams(PROTOCOL, self._on_stream)
+        except BaseException:
+            await self._daemon.stop()
+            raise
+
+    async def _join(self) -> list[str]:
+        """Greets the initial peers that the DHT is not in touch with. Returns what went wrong with each that failed."""
+        known = {str(peer) for peer in self.dht.protocol.routing_table.peer_id_to_uid} | {self.peer}
+        strangers = [address for address in self.config.initial_peers if address.rpartition("/")[2] not in known]
+        outcomes = await asyncio.gather(*map(self._greet, strangers))
+        if None in outcomes and self.config.host_maddrs:
+            self.dht.blacklist.clear()
+            await self.dht.find_nearest_nodes([self.dht.node_id])
+        self._running.set()
+        return [f"{address} ({why})" for address, why in zip(strangers, outcomes, strict=True) if why]
+
+    async def _greet(self, address: str) -> str | None:
+        transport, _, peer = address.rpartition("/p2p/")
+        try:
+            await self._daemon.connect(peer, transport, self.config.connect_timeout)
+            for attempt in range(_GREETINGS):
+                await asyncio.sleep(0.2 * attempt)
+                if node_id := await self.dht.protocol.call_ping(PeerID.from_base58(peer), validate=True):
+                    await self.dht.protocol.update_routing_table(node_id, PeerID.from_base58(peer))
+                    return None
+        except NetworkError as error:
+            return str(error)
+        except ValidationError as error:
+            return f"{error}; if the clocks differ, set this one by NTP"
+        return "it does not answer as a DHT node"
+
+    async def _keep(self) -> None:
+        while True:
+            try:
+                await asyncio.wait_for(self._daemon.exited(), _REJOIN_SECONDS)
+            except TimeoutError:
+                pass
+            else:
+                await self._restart()
+            await self._join()
+
+    async def _restart(self) -> None:
+        self._running.clear()
+        # Ctrl-C reaches the daemon too. The pause lets a program that is stopping do so without a restart.
+        await asyncio.sleep(0.5)
+        logger.warning("The libp2p daemon stopped; starting it again")
+        await self._daemon.stop()
+        while True:
+            try:
+                return await self._start()
+            except NetworkError as error:
+                logger.warning("%s", error)
+                await asyncio.sleep(_REJOIN_SECONDS)

@@ -1,0 +1,1 @@
+"""A volunteer: serves one span to many sessions."""

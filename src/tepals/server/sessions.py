@@ -1,0 +1,183 @@
+"""The server's side of the protocol: takes frames into the scheduler, and sends results on their way."""
+
+import asyncio
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from transformers import PreTrainedConfig
+
+from tepals.core import limits
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.frames import Frame, RawTensor
+from tepals.core.messages import Check, Close, Fault, Missed, Open, Output, Queued, Refusal, SessionMessage, Step
+from tepals.core.scheduler import Job, Scheduler, Session, Share
+from tepals.model.codec import encode
+from tepals.model.inputs import Inputs, is_finite
+from tepals.model.packing import Segment
+from tepals.net.dialer import Dialer
+from tepals.net.link import Link
+
+CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the interpreter
+
+
+@dataclass(eq=False)
+class Request:
+    """A step as it arrived, and its outputs so far."""
+
+    step: Step
+    inputs: Inputs
+    tensors: dict[str, RawTensor]
+    arrived_at: float
+    outputs: list[torch.Tensor] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Owner:
+    link: Link
+    padded: bool = False
+
+
+class Sessions:
+    def __init__(
+        self, scheduler: Scheduler[Request], config: PreTrainedConfig, model: str, span: Blocks, dialer: Dialer
+    ) -> None:
+        self.scheduler = scheduler
+        self.changed = asyncio.Event()  # there may be work for the worker
+        self.unavailable: str | None = "it is still loading"  # why sessions are refused, if they are
+        self._config, self._model, self._span, self._dialer = config, model, span, dialer
+        self._links: set[Link] = set()
+        self._owners: dict[Session[Request], _Owner] = {}
+        self._by_peer: defaultdict[str, set[Session[Request]]] = defaultdict(set)
+
+    async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
+        peers_links = sum(other.peer == peer for other in self._links)
+        if len(self._links) >= limits.MAX_LINKS or peers_links >= limits.MAX_LINKS_PER_PEER:
+            link.close("the server has too many links")
+            return
+        self._links.add(link)
+        try:
+            await link.run(lambda frame: self._on_frame(link, frame))
+        finally:
+            self._links.discard(link)
+            for session in [session for session, owner in self._owners.items() if owner.link is link]:
+                self._close(session)
+
+    def shut(self) -> None:
+        self.unavailable = "it is stopping"
+        for link in self._links:
+            link.close("the server is stopping")
+
+    def refuse(self, session: Session[Request], fault: Fault, reason: str) -> None:
+        """Ends a session, and tells its client why."""
+        if owner := self._owners.get(session):
+            owner.link.send(Refusal(session.key, fault, reason))
+            self._close(session)
+
+    def refuse_all(self, fault: Fault, reason: str) -> None:
+        for session in list(self._owners):
+            self.refuse(session, fault, reason)
+
+    def next_pass(self) -> list[tuple[Share[Request], Segment]]:
+        """Plans a turn, and tells the sessions that it holds up or ends."""
+        turn = self.scheduler.plan(time.monotonic())
+        for session, reason in turn.invalid:
+            self.refuse(session, Fault.INVALID, reason)
+        for session in turn.evicted:
+            self.refuse(session, Fault.EVICTED, "its pages were needed for another session")
+        for session in turn.queued:
+            if owner := self._owners.get(session):
+                owner.link.send(Queued(session.key))
+        return [(share, self._segment(share)) for share in turn.shares]
+
+    def finish(self, share: Share[Request], output: torch.Tensor) -> None:
+        session, request = share.session, share.job.payload
+        if (owner := self._owners.get(session)) is None:
+            return
+        if not is_finite(output):
+            self.refuse(session, Fault.OVERFLOW, f"the hidden states overflowed, on their way as {output.dtype}")
+            return
+        request.outputs.append(output)
+        if not self.scheduler.record(share, time.monotonic()):
+            return
+        hidden = {"hidden": encode(torch.cat(request.outputs, 1) if len(request.outputs) > 1 else output)}
+        step = request.step
+        if step.onward:
+            # This is best effort: the client has the same output, and carries it if it does not arrive.
+            target = step.onward[0]
+            onward = Step(target.session, target.number, step.position, step.order, step.onward[1:])
+            tensors = {name: raw for name, raw in request.tensors.items() if name != "prompts"} | hidden
+            self._dialer.when_linked(target.peer, lambda link: link.send(onward, tensors))
+        owner.link.send(Output(session.key, step.number), hidden)
+
+    def _segment(self, share: Share[Request]) -> Segment:
+        job, owner = share.job, self._owners[share.session]
+        owner.padded |= job.payload.inputs.mask is not None
+        # The table is copied, since the session may close while the compute thread reads it.
+        table = [list(row) for row in share.session.table]
+        inputs = job.payload.inputs.between(share.start, share.end)
+        return Segment(inputs, job.position + share.start, table, job.copies or (), owner.padded)
+
+    def _on_frame(self, link: Link, frame: Frame) -> None:
+        message = frame.message
+        if not isinstance(message, SessionMessage):
+            return
+        session = self.scheduler.sessions.get(message.session)
+        if session is None:
+            if isinstance(message, Open):
+                self._open(link, message)
+        elif isinstance(message, Step):
+            self._submit(session, message, dict(frame.tensors))
+        elif link is not self._owners[session].link:
+            return
+        elif isinstance(message, Check) and not session.has_seen(message.number):
+            link.send(Missed(session.key, message.number))
+        elif isinstance(message, Close):
+            self._close(session)
+
+    def _open(self, link: Link, request: Open) -> None:
+        blocks = Blocks(request.start, request.end)
+        if self.unavailable is not None:
+            link.send(Refusal(request.session, Fault.FAILED, self.unavailable))
+        elif request.model != self._model or not self._span.holds(blocks):
+            link.send(Refusal(request.session, Fault.FAILED, f"it holds blocks {self._span} of model {self._model}"))
+        elif len(self._by_peer[link.peer]) >= limits.MAX_SESSIONS_PER_PEER:
+            link.send(Refusal(request.session, Fault.BUSY, f"a peer may have {limits.MAX_SESSIONS_PER_PEER} sessions"))
+        else:
+            session = self.scheduler.open(request.session, request.born, blocks, time.monotonic())
+            self._owners[session] = _Owner(link)
+            self._by_peer[link.peer].add(session)
+
+    def _submit(self, session: Session[Request], step: Step, tensors: dict[str, RawTensor]) -> None:
+        if session.has_seen(step.number):
+            return
+        if self._queued_bytes(self._owners[session].link.peer) > limits.MAX_QUEUED_BYTES:
+            self.refuse(session, Fault.BUSY, f"a peer may have {limits.MAX_QUEUED_BYTES >> 20} MiB of steps waiting")
+            return
+        try:
+            inputs = Inputs.decode(tensors)
+            inputs.check(self._config, session.blocks, step.position)
+            if inputs.length == 0:
+                raise InvalidRequestError("A step has no tokens")
+            request = Request(step, inputs, tensors, time.monotonic())
+            self.scheduler.submit(
+                session, step.number, Job(step.position, inputs.rows, inputs.length, step.order, request)
+            )
+        except InvalidRequestError as error:
+            self.refuse(session, Fault.INVALID, str(error))
+        self.changed.set()
+
+    def _queued_bytes(self, peer: str) -> int:
+        jobs = (job for session in self._by_peer[peer] for job in session.jobs.values())
+        return sum(len(raw.data) for job in jobs for raw in job.payload.tensors.values())
+
+    def _close(self, session: Session[Request]) -> None:
+        peer = self._owners.pop(session).link.peer
+        self._by_peer[peer].remove(session)
+        if not self._by_peer[peer]:
+            del self._by_peer[peer]
+        self.scheduler.close(session)
+        self.changed.set()
