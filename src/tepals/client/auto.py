@@ -78,28 +78,28 @@ class AutoDistributedModel:
         return model
 
     @staticmethod
-    def _class(config_class: type[PreTrainedConfig]) -> Any:
+    def _class(config_class: Any) -> Any:
         return _decoder_class(config_class)
 
 
 class AutoDistributedModelForCausalLM(AutoDistributedModel):
     @staticmethod
-    def _class(config_class: type[PreTrainedConfig]) -> Any:
+    def _class(config_class: Any) -> Any:
         return _language_model_class(config_class)
 
 
-def _mixed(mixin: type, stock: type, **members: Any) -> Any:
+def _mixed(mixin: type, stock: Any, **members: Any) -> Any:
     # transformers finds a model's loss, and `pipeline` its task, by the name of its class.
     return type(stock.__name__, (mixin, stock), {"__module__": stock.__module__, **members})
 
 
 @cache
-def _decoder_class(config_class: type[PreTrainedConfig]) -> Any:
+def _decoder_class(config_class: Any) -> Any:
     return _mixed(RemoteDecoder, MODEL_MAPPING[config_class])
 
 
 @cache
-def _language_model_class(config_class: type[PreTrainedConfig]) -> Any:
+def _language_model_class(config_class: Any) -> Any:
     stock: Any = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
 
     def build(model: Any, config: PreTrainedConfig) -> None:

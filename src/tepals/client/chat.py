@@ -1,4 +1,4 @@
-"""A multi-turn chat: prompting with the model's template, reusing the servers' caches, and streaming whole characters."""
+"""A multi-turn chat: prompts with the model's template, reuses the servers' caches, streams whole characters."""
 
 import time
 from collections.abc import Callable

@@ -130,7 +130,7 @@ class RemoteDecoder(SessionMethods):
             raise InvalidRequestError("input_ids must be an integer tensor of shape [batch, length]")
         if ids.numel() and not 0 <= ids.min() <= ids.max() < self.config.vocab_size:
             raise InvalidRequestError(
-                f"input_ids run from {ids.min()} to {ids.max()}, but the vocabulary has 0 to {self.config.vocab_size - 1}"
+                f"input_ids run from {ids.min()} to {ids.max()}, but the vocabulary has {self.config.vocab_size} ids"
             )
         return ids.shape[0], ids.shape[1]
 

@@ -45,6 +45,7 @@ class Hop:
         self.fault: tuple[Fault, str] | None = None
         self.queued = False  # the server has said that it waits for pages
         self.missed = False  # the server has said that a forwarded step did not arrive
+        self.exposed = False  # another server knows the key, and so can feed it
         self.answered_at = 0.0
         self._key = secrets.token_bytes(16)
         self._numbers = itertools.count()
@@ -74,16 +75,13 @@ class Hop:
     def send(self, chunk: Chunk, whole: Blocks, onward: Sequence["Hop"]) -> None:
         """Sends a chunk here, to be passed from server to server through the hops `onward`."""
         for hop in onward:
-            hop.flights[chunk].delivery = Delivery.FORWARDED
+            hop.flights[chunk].delivery, hop.exposed = Delivery.FORWARDED, True
         self.flights[chunk].delivery = Delivery.CARRIED
         targets = tuple(Target(hop.peer, hop._key, hop.flights[chunk].number) for hop in onward)
         inputs = chunk.inputs.for_part(self.span.blocks, whole, chunk.states[self.span.start])
         self._link.send(
             Step(self._key, self.flights[chunk].number, chunk.position, chunk.order, targets), inputs.encode()
         )
-
-    def expects_forwarding(self) -> bool:
-        return any(flight.delivery is Delivery.FORWARDED for _, flight in self.window())
 
     def stop_expecting(self) -> None:
         """The client will carry what was to be forwarded. A server drops a step that reaches it twice."""

@@ -112,12 +112,11 @@ class Ring:
     def _review(self, planner: Planner) -> None:
         """Acts on what the hops have heard, and drops those that cannot go on."""
         disturbed = False
-        for sender, hop in itertools.pairwise([None, *self._hops]):
-            assert hop is not None
-            if hop.fault and hop.fault[0] is Fault.INVALID and hop.expects_forwarding():
+        for sender, hop in zip([None, *self._hops], self._hops, strict=False):
+            if hop.fault and hop.fault[0] is Fault.INVALID and hop.exposed:
                 # The server before may have spoiled the step. Only a refusal of what we sent is the caller's mistake.
                 hop.fault, hop.missed = (Fault.BUSY, hop.fault[1]), True
-            if hop.missed and sender is not None and hop.expects_forwarding():
+            if hop.missed and sender is not None:
                 self.view.note_miss(sender.peer, hop.peer)
                 disturbed = True
             if hop.queued:

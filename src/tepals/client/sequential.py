@@ -72,7 +72,7 @@ class RemoteSequential(nn.Module):
         else:
             outputs = session.step(hidden, prompts, attention_mask=mask, position_ids=position_ids)
         if torch.is_grad_enabled() and (hidden.requires_grad or (prompts is not None and prompts.requires_grad)):
-            outputs = _NoBackward.apply(outputs, hidden, prompts)
+            outputs = _NoBackward.apply(outputs, hidden, prompts)  # type: ignore[no-untyped-call]
         return outputs
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:

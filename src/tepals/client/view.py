@@ -87,14 +87,13 @@ class SwarmView:
         return (server := self._servers.get(peer)) is not None and time.time() < server.busy_until
 
     def are_linked(self, sender: str, receiver: str) -> bool:
-        misses = self._servers[sender].misses.get(receiver, ()) if sender in self._servers else ()
+        misses = self._servers[sender].misses.get(receiver, []) if sender in self._servers else []
         return len(misses) < _MISSES or time.time() - misses[0] > _MEMORY_SECONDS
 
     def note_failure(self, peer: str, settings: ClientConfig) -> None:
-        if server := self._servers.get(peer):
-            # Many sessions lose a server at the same moment, and that is one failure.
-            if time.time() - server.ban.since > settings.min_backoff:
-                server.ban = server.ban.renewed(settings, time.time())
+        # Many sessions lose a server at the same moment, and that is one failure.
+        if (server := self._servers.get(peer)) and time.time() - server.ban.since > settings.min_backoff:
+            server.ban = server.ban.renewed(settings, time.time())
 
     def note_busy(self, peer: str) -> None:
         if server := self._servers.get(peer):

@@ -77,7 +77,7 @@ class Checkpoint:
         return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()[:32]
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for shard in self._shards(wanted):
             with self._reading(shard), safe_open(self._required(shard), framework="pt") as stored:
                 tensors |= {name: stored.get_tensor(name) for name in filter(wanted, stored.keys())}

@@ -4,14 +4,20 @@ On a small model, transformers' layers spend about as long in Python as in their
 products instead of seven, and half as many other calls. `load_span` checks the result against the stock layers.
 """
 
+import math
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from tepals.core.blocks import Blocks
+from tepals.model.kernels import KernelLinear
 from tepals.model.packing import PackedBatch
 from tepals.model.stock import StockBlocks
+
+Function = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _stacked(*parts: nn.Linear) -> nn.Linear:
@@ -24,33 +30,46 @@ def _stacked(*parts: nn.Linear) -> nn.Linear:
     return stacked
 
 
+def _rms_norm(stock: Any) -> Function:
+    gain, epsilon = stock.weight.detach(), stock.variance_epsilon
+    if gain.device.type != "cpu" or gain.dtype != torch.float32:
+        return lambda hidden: torch.rms_norm(hidden, gain.shape, gain, epsilon)
+    # On a CPU `rms_norm` is seven operations. With n = len(x), x / √(mean(x²) + ε) = x √n / hypot(‖x‖, √(nε)) is four.
+    scaled_gain, floor = gain * math.sqrt(len(gain)), torch.tensor(math.sqrt(len(gain) * epsilon))
+    return lambda hidden: hidden.div(torch.linalg.vector_norm(hidden, 2, 1, True).hypot_(floor)).mul_(scaled_gain)
+
+
 class _FusedBlock(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self.block, self.scale, self.head_size = attention.layer_idx, attention.scaling, attention.head_dim
         self.heads = [part.out_features // self.head_size for part in (attention.q_proj, attention.k_proj)]
-        self.epsilon = layer.input_layernorm.variance_epsilon
-        self.attention_gain, self.mlp_gain = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
+        self.norms = _rms_norm(layer.input_layernorm), _rms_norm(layer.post_attention_layernorm)
         self.qkv, self.out = _stacked(attention.q_proj, attention.k_proj, attention.v_proj), attention.o_proj
         self.gate_up, self.down = _stacked(mlp.gate_proj, mlp.up_proj), mlp.down_proj
-        self.activation = mlp.act_fn.forward
+        self.activation: Function = mlp.act_fn.forward
+
+    @cached_property
+    def products(self) -> list[Function]:
+        """Bound at the first step, after tuning. Going through a module costs as much as a small operation."""
+        layers: list[nn.Module] = [self.qkv, self.out, self.gate_up, self.down]
+        return [layer.kernel.__call__ if isinstance(layer, KernelLinear) else layer.forward for layer in layers]
 
     def forward(self, hidden: torch.Tensor, batch: PackedBatch, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        # Calling `forward` directly skips torch's hook machinery, which costs as much as a small operation.
-        (tokens, size), (query_heads, key_heads) = hidden.shape, self.heads
-        qkv = self.qkv.forward(torch.rms_norm(hidden, (size,), self.attention_gain, self.epsilon))
-        qkv = qkv.view(tokens, -1, self.head_size)
+        to_qkv, to_out, to_gate_up, to_down = self.products
+        (attention_norm, mlp_norm), (query_heads, key_heads) = self.norms, self.heads
+
+        qkv = to_qkv(attention_norm(hidden)).view(hidden.shape[0], -1, self.head_size)
         rotated = qkv[:, : query_heads + key_heads]
         swapped = rotated.roll(self.head_size // 2, -1)
         rotated.mul_(cos).addcmul_(swapped, sin)
         queries, keys, values = qkv.split_with_sizes((query_heads, key_heads, key_heads), 1)
         keys, values = batch.store(self.block, keys, values)
-        hidden = self.out.forward(batch.attend(queries, keys, values, self.scale)).add_(hidden)
+        hidden = to_out(batch.attend(queries, keys, values, self.scale)).add_(hidden)
 
-        gate, up = self.gate_up.forward(torch.rms_norm(hidden, (size,), self.mlp_gain, self.epsilon)).chunk(2, 1)
-        result: torch.Tensor = self.down.forward(self.activation(gate).mul_(up)).add_(hidden)
-        return result
+        gate, up = to_gate_up(mlp_norm(hidden)).chunk(2, 1)
+        return to_down(self.activation(gate).mul_(up)).add_(hidden)
 
 
 class FusedBlocks(nn.Module):

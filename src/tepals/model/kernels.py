@@ -65,19 +65,18 @@ class Packed16(Kernel):
     def _pack(self, weight: torch.Tensor) -> Any:
         if weight.abs().max() > torch.finfo(torch.float16).max:
             raise OverflowError("a weight is too large for float16")
-        self._multiply = torch.ops.quantized.linear_dynamic_fp16
+        # The public wrapper searches its arguments for tracing objects in every call, which costs a tenth of a step.
+        operator = torch.ops.quantized.linear_dynamic_fp16.default
+        self._multiply: Callable[[torch.Tensor, Any], torch.Tensor] = getattr(operator, "_op", operator)
         return torch.ops.quantized.linear_prepack_fp16(weight.float(), None if self.bias is None else self.bias.float())
 
     def unpack(self) -> torch.Tensor:
         return torch.as_tensor(torch.ops.quantized.linear_unpack_fp16(self.stored)[0], dtype=self.dtype)
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor
         if self.dtype == torch.float32:
-            result = self._multiply(states, self.stored)
-            return result
-        result = self._multiply(states.float(), self.stored)
-        return result.to(self.dtype)
+            return self._multiply(states, self.stored)
+        return self._multiply(states.float(), self.stored).to(self.dtype)
 
 
 KERNELS: list[type[Kernel]] = [Kernel, Transposed, OneDnn, Packed16]
@@ -109,7 +108,7 @@ class KernelLinear(nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, kernel={self.kernel.name}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """`to`, `cuda` and `half` arrive here. A kernel is chosen for one device and dtype, so elsewhere it is plain."""
+        """`to`, `cuda` and `half` arrive here. A kernel suits one device and dtype, so elsewhere it is plain."""
         moved = fn(torch.empty(0, dtype=self.kernel.dtype, device=self.kernel.device))
         if (moved.dtype, moved.device) != (self.kernel.dtype, self.kernel.device):
             self.kernel = Kernel(fn(self.weight), None if self.bias is None else fn(self.bias))

@@ -66,13 +66,14 @@ class PackedBatch:
         self.position_ids = _join([_position_ids(part) for part in self._segments]).to(self._device)[None]
         self.has_prompts = any(segment.inputs.prompts is not None for segment in segments)
 
-        classes = [list(group) for _, group in itertools.groupby(self._segments, lambda part: part.shape_class)]
-        reads, writes = zip(*map(_slots, classes), strict=True)
-        self._writes = _join([slots.flatten() for slots in writes]).to(self._device)
+        writes = [slot for segment in self._segments for slot in _written_slots(segment)]
+        self._writes = torch.tensor(writes).to(self._device)
         pool.copy_pages([copy for segment in segments for copy in segment.copies])
         pool.attended.index_copy_(0, self._writes, _join([_attended(part) for part in self._segments]).to(self._device))
-        self._groups = [self._group(members, slots) for members, slots in zip(classes, reads, strict=True)]
-        self._reads = _contiguous(segments) or _join([slots.flatten() for slots in reads]).to(self._device)
+
+        classes = [list(group) for _, group in itertools.groupby(self._segments, lambda part: part.shape_class)]
+        self._reads = _contiguous(segments) or _join([_read_slots(members) for members in classes]).to(self._device)
+        self._groups = [self._group(members) for members in classes]
 
     def unpack(self, hidden: torch.Tensor) -> list[torch.Tensor]:
         """Each segment's part of `hidden`, in the order in which they were given."""
@@ -114,14 +115,15 @@ class PackedBatch:
         keys, values = self.store(layer_idx, keys[0].transpose(0, 1), values[0].transpose(0, 1))
         return keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
 
-    def _group(self, members: Sequence[Segment], slots: torch.Tensor) -> _Group:
-        (rows, context), length = slots.shape, members[0].inputs.length
+    def _group(self, members: Sequence[Segment]) -> _Group:
+        rows, length = sum(len(member.table) for member in members), members[0].inputs.length
+        context = max(member.end for member in members)
         padded = any(member.padded for member in members)
         if length == 1 and not padded and all(member.end == context for member in members):
             return _Group(rows, length, context, None)
         visible = (torch.arange(context) <= _positions(members)[:, :, None]).to(self._device)
         if padded:
-            visible = visible & self._pool.attended[slots.to(self._device)][:, None]
+            visible = visible & self._pool.attended[_read_slots(members).to(self._device)].view(rows, 1, context)
         # An additive mask is what attention works with; made here, it is not converted again in every block.
         mask = torch.zeros(visible.shape, dtype=self._dtype, device=self._device).masked_fill_(~visible, -torch.inf)
         return _Group(rows, length, context, mask[:, None])
@@ -135,7 +137,9 @@ def _positions(members: Sequence[Segment]) -> torch.Tensor:
 
 def _position_ids(segment: Segment) -> torch.Tensor:
     given = segment.inputs.position_ids
-    return (_positions([segment]) if given is None else given).flatten()
+    return (
+        torch.tensor([*range(segment.position, segment.end)] * len(segment.table)) if given is None else given.flatten()
+    )
 
 
 def _attended(segment: Segment) -> torch.Tensor:
@@ -145,15 +149,19 @@ def _attended(segment: Segment) -> torch.Tensor:
     )
 
 
-def _slots(members: Sequence[Segment]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The slots that each row reads, [rows, context], and writes, [rows, length]."""
+def _written_slots(segment: Segment) -> list[int]:
+    places = [divmod(position, PAGE_TOKENS) for position in range(segment.position, segment.end)]
+    return [row[page] * PAGE_TOKENS + offset for row in segment.table for page, offset in places]
+
+
+def _read_slots(members: Sequence[Segment]) -> torch.Tensor:
+    """Every row's context, each as long as the longest, end to end."""
     context = max(member.end for member in members)
     width = pages_for(context)
     pages = torch.tensor([(row + [0] * width)[:width] for member in members for row in member.table])
     slots = (pages[:, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten(1)
-    positions = _positions(members)
     # A short row is filled out with its own last slot. Anything else might hold NaN, which no mask can hide.
-    return slots.gather(1, torch.arange(context).minimum(positions[:, -1:])), slots.gather(1, positions)
+    return slots.gather(1, torch.arange(context).minimum(_positions(members)[:, -1:])).flatten()
 
 
 def _contiguous(segments: Sequence[Segment]) -> slice | None:

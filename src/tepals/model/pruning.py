@@ -2,6 +2,7 @@
 
 import copy
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ Model = TypeVar("Model", bound=PreTrainedModel)
 Layer = Callable[..., torch.Tensor]
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_LOADING = threading.Lock()  # transformers changes global settings while it builds a model
 
 
 def resolve_dtype(wanted: torch.dtype | str | None, config: PreTrainedConfig) -> torch.dtype:
@@ -40,7 +42,7 @@ def load_pruned(
     """Fills a class that has dropped some parts. `keeps` is asked about each block, and about None for the rest."""
     in_block = re.compile(rf"(?:^|\.){family_of(config.model_type).layers}\.(\d+)\.")
     tensors = checkpoint.tensors(lambda name: keeps(int(found[1]) if (found := in_block.search(name)) else None))
-    with _quietly():
+    with _LOADING, _quietly():
         loaded: Any = pruned_class.from_pretrained(
             None,
             config=config,

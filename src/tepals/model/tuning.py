@@ -37,10 +37,10 @@ class _Matrix(NamedTuple):
 
 
 def tune(
-    module: nn.Module, model: str, workload: dict[int, float], rivals: Sequence[type[Kernel]] | None = None
+    module: nn.Module, model: str, workload: dict[int, float], rivals: Sequence[type[Kernel]] = KERNELS
 ) -> Counter[str]:
     """Moves the linear layers inside `module` to the fastest exact kernel. Returns how many run on each."""
-    entrants = {kernel.name: kernel for kernel in (Kernel, *(rivals or KERNELS))}
+    entrants: dict[str, type[Kernel]] = {kernel.name: kernel for kernel in [Kernel, *rivals]}
     places = list(_places(module))
     first = _matrix(getattr(*places[0])).weight
     question = [

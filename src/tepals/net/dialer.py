@@ -110,6 +110,6 @@ class Dialer:
 
 
 async def _close_when_idle(link: ServerLink) -> None:
-    while link.listeners or time.monotonic() - link.used_at < _IDLE_SECONDS:  # noqa: ASYNC110
+    while link.listeners or time.monotonic() - link.used_at < _IDLE_SECONDS:
         await asyncio.sleep(_IDLE_SECONDS / 4)
     link.close("the link is idle")

@@ -1,6 +1,7 @@
 """A server's life: check the settings, join, load, announce, serve, withdraw."""
 
 import asyncio
+import gc
 import itertools
 import logging
 import time
@@ -107,12 +108,13 @@ class Server:
         logger.info("Loading blocks %s in %s on %s", settings.blocks, self._record.dtype, settings.device)
         span = await self._off_loop(lambda: load_span(self._checkpoint, settings))
         throughput = self._config.throughput or await self._off_loop(lambda: decode_throughput(span))
+        gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
         self._worker = Worker(span, self._sessions, self._compute, self._config.stall_timeout)
         self._sessions.unavailable = None
         self._record = replace(self._record, state=ONLINE, throughput=throughput)
 
         async def go_public() -> None:
-            while not await self._announce():  # noqa: ASYNC110
+            while not await self._announce():
                 await asyncio.sleep(1)
             logger.info(
                 "Started: blocks %s of %s, as %s, at %.0f tokens/s a block",

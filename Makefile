@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test lint format benchmark constraints
+
+demo: $(INSTALLED)
+	@$(BIN)/tepals demo $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+benchmark: $(INSTALLED)
+	$(BIN)/python benchmarks/swarm.py $(ARGS)
+
+# Pins what .venv holds now. torch's pin drops its build, such as +cpu, so that any machine can meet it.
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+# pip gets no input, so that lines piped to `make demo` reach the chat.
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tepals needs Python 3.11 or later: set PYTHON")'
+	@echo "Installing into .venv; the first time takes a few minutes" >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]' </dev/null >&2
+	@touch $@

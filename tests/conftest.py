@@ -1,0 +1,62 @@
+import os
+
+# Many processes share the cores, and a tiny model gains nothing from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("TEPALS_INITIAL_PEERS", None)
+
+import pytest
+from hypothesis import settings
+
+from tests import models
+from tests.swarm import Swarm
+
+settings.register_profile("tepals", deadline=None, derandomize=True, database=None)
+settings.load_profile("tepals")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_memo(tmp_path_factory):
+    os.environ["TEPALS_CACHE"] = str(tmp_path_factory.mktemp("memo"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return models.save_random(tmp_path_factory.mktemp("llama"), models.llama_config())
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return models.save_random(tmp_path_factory.mktemp("gpt2"), models.gpt2_config(), max_shard_size="300KB")
+
+
+@pytest.fixture(scope="session")
+def steady(tmp_path_factory, llama, gpt2):
+    """A swarm that no test may disturb. It serves both tiny models on 0:4 and 4:8."""
+    with Swarm(tmp_path_factory.mktemp("steady")) as swarm:
+        swarm.llama_servers = swarm.serve(llama, "0:4", "4:8")
+        swarm.serve(gpt2, "0:4", "4:8")
+        yield swarm
+
+
+@pytest.fixture(scope="session")
+def remote(steady, llama):
+    return steady.client(llama)
+
+
+@pytest.fixture(scope="session")
+def local(llama):
+    return models.local_model(llama)
+
+
+@pytest.fixture(scope="session", params=["llama", "gpt2"])
+def pair(request, steady):
+    """(remote, local), for each family."""
+    source = request.getfixturevalue(request.param)
+    return steady.client(source), models.local_model(source)
+
+
+@pytest.fixture
+def swarm(tmp_path):
+    """A swarm of one bootstrap node, for this test alone."""
+    with Swarm(tmp_path) as swarm:
+        yield swarm

@@ -1,0 +1,8 @@
+"""What the helper that forks test peers imports once."""
+
+import transformers.models.gpt2.modeling_gpt2
+import transformers.models.llama.modeling_llama  # noqa: F401
+
+import tepals.client.auto
+import tepals.server.server  # noqa: F401
+import tests.swarm  # noqa: F401

@@ -1,0 +1,79 @@
+"""Ways to make a real server misbehave. Each runs in the server's process, before it starts."""
+
+import time
+from pathlib import Path
+
+import torch
+
+from tepals.core.messages import Output, Refusal, Step
+from tepals.core.scheduler import Scheduler
+from tepals.model.codec import decode, encode
+from tepals.model.span import Span
+from tepals.net.link import Link
+
+POISON = 1234.5
+
+
+def _before_each_pass(action):
+    run = Span.run
+
+    def wrapped(span, segments, blocks):
+        action(segments)
+        return run(span, segments, blocks)
+
+    Span.run = wrapped
+
+
+def _on_each_send(change):
+    send = Link.send
+
+    def wrapped(link, message, tensors=None):
+        if changed := change(message, dict(tensors or {})):
+            send(link, *changed)
+
+    Link.send = wrapped
+
+
+def slow(switch, seconds):
+    """Each pass takes `seconds` longer while the file `switch` exists."""
+    _before_each_pass(lambda _: time.sleep(seconds) if Path(switch).exists() else None)
+
+
+def gated(gate):
+    """Logs each pass's sizes, holds it while the file `gate` exists, and raises if a member starts with POISON."""
+
+    def act(segments):
+        print(f"pass of {sorted(segment.inputs.length for segment in segments)}", flush=True)
+        while Path(gate).exists():
+            time.sleep(0.01)
+        if any(segment.inputs.hidden[0, 0, 0] == POISON for segment in segments):
+            raise RuntimeError("injected")
+
+    _before_each_pass(act)
+
+    submit = Scheduler.submit
+    Scheduler.submit = lambda *args: (submit(*args), print("step queued", flush=True))
+
+
+def never_forwards():
+    _on_each_send(lambda message, tensors: None if isinstance(message, Step) else (message, tensors))
+
+
+def spoils(kind, how):
+    """Damages the hidden states in its Step or its Output frames."""
+    damage = {"nan": lambda hidden: hidden * torch.nan, "shape": lambda hidden: hidden[..., :-1]}[how]
+
+    def change(message, tensors):
+        if isinstance(message, {"step": Step, "output": Output}[kind]):
+            tensors["hidden"] = encode(damage(decode(tensors["hidden"])))
+        return message, tensors
+
+    _on_each_send(change)
+
+
+def refuses(fault, reason):
+    _on_each_send(
+        lambda message, tensors: (
+            (Refusal(message.session, fault, reason), {}) if isinstance(message, Output) else (message, tensors)
+        )
+    )

@@ -1,0 +1,77 @@
+"""An accelerator named `sim`, which computes real values on the CPU and, like CUDA, refuses to mix devices."""
+
+import threading
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tepals.model.cache import PagePool
+from tepals.model.span import Span
+
+_TRANSFERS = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
+
+
+class _OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        # Views of weights are made outside inference mode's rules, so none of these may be an inference tensor.
+        with torch.inference_mode(False):
+            tensor = torch.Tensor._make_wrapper_subclass(
+                cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device="sim:0"
+            )
+        tensor.on_cpu = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return _compute(func, args, kwargs or {})
+
+
+class _Device(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return _compute(func, args, kwargs or {})
+
+
+def _compute(func, args, kwargs):
+    if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        with _Device():
+            return func.decompose(*args, **kwargs)
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    on_device = any(isinstance(tensor, _OnDevice) for tensor in tensors)
+    if on_device and func not in _TRANSFERS and any(not isinstance(t, _OnDevice) and t.ndim for t in tensors):
+        raise RuntimeError(f"{func} was given tensors on both sim:0 and cpu")
+    if kwargs.get("device") is not None:
+        on_device = torch.device(kwargs["device"]).type == "sim"
+        kwargs = kwargs | {"device": "cpu"} if on_device else kwargs
+    plain_args, kwargs = tree_map(lambda leaf: leaf.on_cpu if isinstance(leaf, _OnDevice) else leaf, (args, kwargs))
+    result = func(*plain_args, **kwargs)
+    if func._schema.is_mutable:
+        return args[0]
+    return tree_map(lambda leaf: _OnDevice(leaf) if on_device and isinstance(leaf, torch.Tensor) else leaf, result)
+
+
+def install(misplace=None):
+    """For a server's process. With `misplace`, one kind of tensor is left on the CPU, to prove that it is noticed."""
+    _setup_privateuseone_for_python_backend("sim")
+    run_thread, run_span, make_pool = threading.Thread.run, Span.run, PagePool.__init__
+
+    def run_on_device(thread):
+        with _Device():
+            run_thread(thread)
+
+    def run_and_inspect(span, segments, blocks):
+        outputs = run_span(span, segments, blocks)
+        # Copying across devices is legal, so the cache's place is checked outright.
+        cache = [span.pool.attended, *(tensor for pair in span.pool.blocks.values() for tensor in pair)]
+        assert len(cache) > 1 and {tensor.device.type for tensor in cache} == {"sim"}
+        return outputs
+
+    threading.Thread.run, Span.run = run_on_device, run_and_inspect
+    if misplace == "cache":
+        PagePool._allocate = lambda pool, like: torch.empty(pool.pages * 16, *like.shape[1:], dtype=like.dtype)
+    elif misplace == "positions":
+        PagePool.__init__ = lambda pool, pages, device: make_pool(pool, pages, torch.device("cpu"))

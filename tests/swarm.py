@@ -1,0 +1,163 @@
+"""Real swarms on loopback.
+
+Every peer is a process of its own, running the real command line. They are forked from a helper that has imported the
+libraries once, which brings a start from six seconds down to half of one.
+"""
+
+import multiprocessing
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import tepals
+from tepals.cli.main import main
+
+PATIENCE = 90
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["tests.preload"])
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {PATIENCE} s for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def need_program(name):
+    if shutil.which(name) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}: sudo apt-get install {name}")
+
+
+def _child(log, target, args, sabotage):
+    os.setsid()
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, sys.stdout.fileno())
+    os.dup2(output, sys.stderr.fileno())
+
+    def end_with_parent():
+        multiprocessing.parent_process().join()
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    if sabotage is not None:
+        sabotage()
+    target(*args)
+
+
+class Peer:
+    def __init__(self, log, target, args, sabotage=None):
+        self.log_path = log
+        log.touch()
+        self.process = _forks.Process(target=_child, args=(str(log), target, args, sabotage))
+        self.process.start()
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    @property
+    def address(self):
+        return self.wait_for(r"(/ip4/\S+/p2p/\w+)\n")[1]
+
+    @property
+    def id(self):
+        return self.address.rpartition("/")[2]
+
+    def wait_for(self, pattern):
+        def found():
+            alive = self.process.is_alive()
+            match = re.search(pattern, self.log)
+            assert match or alive, f"the process ended without logging {pattern!r}:\n{self.log}"
+            return match
+
+        return wait_until(found, pattern)
+
+    def started(self):
+        self.wait_for(r"\bStarted\b")
+        return self
+
+    def exit_code(self):
+        self.process.join(PATIENCE)
+        return self.process.exitcode
+
+    def signal(self, number):
+        """Signals the process alone, and not its libp2p daemon."""
+        os.kill(self.process.pid, number)
+
+    def kill(self):
+        """As a power cut would: the daemon goes too."""
+        if not getattr(self, "killed", False):
+            self.killed = True
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.kill()
+            self.process.join()
+
+
+class Swarm:
+    def __init__(self, folder):
+        self.folder, self.peers, self.managers = Path(folder), [], []
+
+    def __enter__(self):
+        self.bootstrap = self.command("bootstrap", "--host_maddrs", "/ip4/127.0.0.1/tcp/0")
+        self.address = self.bootstrap.address
+        return self
+
+    def __exit__(self, *_):
+        for manager in self.managers:
+            manager.shutdown()
+        for peer in self.peers:
+            peer.kill()
+            print(f"--- {peer.log_path.name}\n{peer.log}")
+
+    def spawn(self, target, *args, sabotage=None):
+        self.peers.append(Peer(self.folder / f"peer{len(self.peers)}.log", target, args, sabotage))
+        return self.peers[-1]
+
+    def command(self, *words, sabotage=None):
+        return self.spawn(main, [str(word) for word in words], sabotage=sabotage)
+
+    def launch(self, model, blocks, *flags, sabotage=None):
+        """A server that may still be loading. Later flags override earlier ones."""
+        usual = ["--initial_peers", self.address, "--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
+        usual += ["--torch_dtype", "float32", "--device", "cpu", "--block_indices", blocks]
+        return self.command("serve", model, *usual, *flags, sabotage=sabotage)
+
+    def serve(self, model, *spans, flags=(), sabotage=None):
+        servers = [self.launch(model, span, *flags, sabotage=sabotage) for span in spans]
+        return [server.started() for server in servers]
+
+    def client(self, model, kind="AutoDistributedModelForCausalLM", **options):
+        client = getattr(tepals, kind).from_pretrained(model, **{"initial_peers": [self.address]} | options)
+        self.managers.append(client.remote_blocks.sequence_manager)
+        return client
+
+    def holder(self, session, block):
+        """The server that ran `block` in the session's latest step."""
+        (span,) = [span for span in session.route if span.start <= block < span.end]
+        (server,) = [peer for peer in self.peers if f"Listening at /ip4/" in peer.log and peer.id == span.peer_id]
+        return server
+
+
+def record_of(client, server):
+    """A server's record, as the directory has it now."""
+    manager = client.remote_blocks.sequence_manager
+    manager.update()
+    return manager.connection().view.record(server.id)
