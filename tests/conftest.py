@@ -7,6 +7,8 @@ os.environ.pop("TEPALS_INITIAL_PEERS", None)
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("tests.models")
+
 from tests import models
 from tests.swarm import Swarm
 

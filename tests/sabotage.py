@@ -1,5 +1,6 @@
 """Ways to make a real server misbehave. Each runs in the server's process, before it starts."""
 
+import asyncio
 import time
 from pathlib import Path
 
@@ -77,3 +78,9 @@ def refuses(fault, reason):
             (Refusal(message.session, fault, reason), {}) if isinstance(message, Output) else (message, tensors)
         )
     )
+
+
+def distant(seconds):
+    """Everything that it sends leaves `seconds` late."""
+    send = Link.send
+    Link.send = lambda *args: asyncio.get_running_loop().call_later(seconds, send, *args)

@@ -152,7 +152,7 @@ class Swarm:
     def holder(self, session, block):
         """The server that ran `block` in the session's latest step."""
         (span,) = [span for span in session.route if span.start <= block < span.end]
-        (server,) = [peer for peer in self.peers if f"Listening at /ip4/" in peer.log and peer.id == span.peer_id]
+        (server,) = [peer for peer in self.peers if "Listening at /ip4/" in peer.log and peer.id == span.peer_id]
         return server
 
 

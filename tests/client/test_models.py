@@ -151,7 +151,9 @@ def test_petals_names_reach_the_parts(remote, local):
 def test_s11_a_thread_streams_from_a_session_and_a_pipeline_works(remote, local, tokenizer, caplog, monkeypatch):
     ids = tokens(1, 5)
     expected = tokenizer.decode(local.generate(ids, **exactly(16))[0, 5:]).split()
-    text = pipeline("text-generation", model=local, tokenizer=tokenizer)("w5 w9 w77", generation_config=GenerationConfig(**exactly(8)))
+    text = pipeline("text-generation", model=local, tokenizer=tokenizer)(
+        "w5 w9 w77", generation_config=GenerationConfig(**exactly(8))
+    )
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     caplog.clear()
     with warnings.catch_warnings(action="error"), remote.inference_session() as session, ThreadPoolExecutor() as pool:

@@ -133,7 +133,7 @@ def test_generate_continues_the_conversation(pair):
     assert remote.active_session is None
     assert [part.shape[1] for part in parts] == [11, 6, 9]
     expected = torch.cat([local.generate(question, **exactly(12, repetition_penalty=2.0)), follow_up], 1)
-    assert_same(torch.cat(parts, 1), local.generate(expected, **options))
+    assert_same(torch.cat(parts, 1), local.generate(expected, attention_mask=torch.ones_like(expected), **options))
 
 
 def test_a_conversation_keeps_its_padding(pair):

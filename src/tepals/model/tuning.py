@@ -40,7 +40,7 @@ def tune(
     module: nn.Module, model: str, workload: dict[int, float], rivals: Sequence[type[Kernel]] = KERNELS
 ) -> Counter[str]:
     """Moves the linear layers inside `module` to the fastest exact kernel. Returns how many run on each."""
-    entrants: dict[str, type[Kernel]] = {kernel.name: kernel for kernel in [Kernel, *rivals]}
+    entrants = {Kernel.name: Kernel} | {kernel.name: kernel for kernel in rivals}
     places = list(_places(module))
     first = _matrix(getattr(*places[0])).weight
     question = [

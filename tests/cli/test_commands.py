@@ -1,0 +1,89 @@
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tepals.cli.main import build_parser
+from tepals.core.blocks import Blocks
+from tests.models import assert_close, tokens
+from tests.swarm import record_of, wait_until
+
+
+def test_help_does_not_load_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tepals", "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and all(command in done.stdout for command in ("demo", "chat", "serve", "bootstrap"))
+    assert " tepals.cli.serve" in done.stderr and " torch" not in done.stderr
+
+
+def test_flags_take_dashes_or_underscores():
+    args = build_parser().parse_args(["serve", "a-b", "--block-indices", "1:3", "--dht-prefix=x-y", "--initial_peers", "A", "B"])
+    assert (args.model, args.block_indices, args.dht_prefix, args.initial_peers) == (
+        "a-b",
+        Blocks(1, 3),
+        "x-y",
+        ["A", "B"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--block_indices", "6:12"], "has blocks 0:8"),
+        (["--block_indices", "4"], "range like 0:10"),
+        (["--device", "cuda:99"], "cuda:99"),
+        (["--throughput", "nan"], "not a number"),
+        (["--initial_peers", "localhost:31337"], "not a multiaddr"),
+        (["--host_maddrs", "/ip4/127.0.0.1/udp/0"], "Cannot start libp2p"),
+        (["--identity_path", "/"], "identity file"),
+        (["--quantum"], "--quantum"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_one_line_and_no_announcement(swarm, llama, flags, cause):
+    server = swarm.launch(llama, "0:8", *flags)
+    assert server.exit_code() in (1, 2)
+    (complaint,) = [line for line in server.log.splitlines() if " INFO " not in line]
+    assert cause in complaint and "Loading" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(["/no/such/folder", "--new_swarm"], "neither a folder"), (["m"], "No swarm")]
+)
+def test_a_missing_model_or_swarm_is_named(swarm, words, cause):
+    server = swarm.command("serve", *words)
+    assert server.exit_code() == 1 and cause in server.log and len(server.log.splitlines()) == 1
+
+
+def test_a_server_can_start_a_swarm_and_withdraws_when_stopped(swarm, llama, local):
+    flags = ["--new_swarm", "--host_maddrs", "/ip4/127.0.0.1/tcp/0", "--torch_dtype", "float32"]
+    swarm.address = swarm.command("serve", llama, *flags).started().address
+    (second,) = swarm.serve(llama, "0:4")
+    remote, (daemon,) = swarm.client(llama), psutil.Process(second.process.pid).children()
+    assert record_of(remote, second).state == "online"
+    second.signal(signal.SIGINT)
+    assert second.exit_code() == 0 and not daemon.is_running()
+    assert record_of(remote, second).state == "offline"
+    assert_close(remote(tokens(1, 4)).logits, local(tokens(1, 4)).logits)
+
+
+def test_petals_entry_points_start_a_swarm(tmp_path, llama):
+    processes = []
+
+    def start(module, *words, until):
+        with (log := tmp_path / module).open("w") as output:
+            command = [sys.executable, "-m", f"tepals.cli.{module}", *words, "--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
+            processes.append(subprocess.Popen(command, stdout=output, stderr=output))
+        wait_until(lambda: until in log.read_text() or processes[-1].poll() is not None, until)
+        return log.read_text()
+
+    try:
+        address = start("run_dht", until="/p2p/").split()[-1]
+        assert "Started: blocks 0:8" in start("run_server", llama, "--initial_peers", address, until="Started")
+    finally:
+        for process in processes:
+            process.terminate()
+    assert [process.wait() for process in processes] == [0, 0]

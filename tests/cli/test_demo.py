@@ -1,0 +1,124 @@
+"""`tepals demo` as a user meets it: installed from a wheel or from git, piped, and in a terminal."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.models import SMOL, llama_config, local_model, save_random
+from tests.swarm import need_program, wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def babbler(tmp_path_factory):
+    """A tiny model with a real tokenizer, whose generation config samples."""
+    folder, tokenizer = tmp_path_factory.mktemp("babbler"), AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.save_pretrained(folder)
+    save_random(folder, llama_config(vocab_size=len(tokenizer)))
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 5, "eos_token_id": 2}')
+    return str(folder)
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def local_reply(source, question, **options):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    turns = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    new = local_model(source).generate(**prompt, **options)[0, prompt.input_ids.shape[1] :]
+    return tokenizer.decode(new, skip_special_tokens=True)
+
+
+def alive(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_installed_from_git_by_way_of_a_wheel_it_answers_each_piped_line(tmp_path):
+    """Dependencies come from this environment, to keep the test short. Tepals itself comes only from the wheel."""
+    need_program("git")
+    repository, venv = tmp_path / "repository", tmp_path / "venv"
+    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    for words in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm test"):
+        run("git", *words.split(), cwd=repository)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, f"git+file://{repository}")
+    (wheel,) = tmp_path.glob("*.whl")
+    assert (
+        "Provides-Extra: all"
+        in zipfile.Path(wheel, f"tepals-{wheel.name.split('-')[1]}.dist-info/METADATA").read_text()
+    )
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-deps", f"{wheel}[all]")
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(venv) in run(venv / "bin/python", "-c", "import tepals; print(tepals.__file__)", cwd=tmp_path).stdout
+
+    done = run(venv / "bin/tepals", "demo", "--max_new_tokens", "12", input="Hello!\n\nAnd goodbye.\n", cwd=tmp_path)
+    assert done.stdout.startswith(local_reply(SMOL, "Hello!", max_new_tokens=12) + "\n")
+    assert len(re.findall(r"tokens/s .* 0:10 on \S+ → 10:20 on \S+ → 20:30 on \S+\n", done.stderr)) == 2
+    assert not any(psutil.pid_exists(int(pid)) for pid in re.findall(r"Server (\d+)", done.stderr))
+
+
+@pytest.mark.parametrize(("flags", "options"), [([], {}), (["--temperature", "0"], {"do_sample": False})], ids=str)
+def test_chat_samples_as_the_generation_config_says_unless_flags_differ(swarm, babbler, flags, options):
+    swarm.serve(babbler, "0:8")
+    environment = os.environ | {"TEPALS_INITIAL_PEERS": swarm.address}
+    words = ["chat", babbler, "--seed", "5", "--max_new_tokens", "10", *flags]
+    done = run(sys.executable, "-m", "tepals", *words, input="Hi\n", env=environment)
+    local_model(babbler)
+    torch.manual_seed(5)
+    assert done.stdout == local_reply(babbler, "Hi", max_new_tokens=10, **options) + "\n"
+
+
+def test_chat_names_a_missing_tokenizer(steady, swarm, llama):
+    chat = swarm.command("chat", llama, "--initial_peers", steady.address)
+    assert chat.exit_code() == 1 and "tokenizer" in chat.log.splitlines()[-1]
+
+
+def test_ctrl_c_in_a_terminal_leaves_no_process(babbler, tmp_path):
+    need_program("tmux")
+
+    def tmux(*words):
+        return run("tmux", "-S", tmp_path / "tmux", *words).stdout
+
+    def screen_has(text):
+        wait_until(lambda: text in tmux("capture-pane", "-p", "-J", "-S", "-"), text)
+
+    demo = shlex.join([sys.executable, "-m", "tepals", "demo", babbler, "--servers", "2", "--max_new_tokens", "4000"])
+    tmux("new-session", "-d", f"trap : INT; {demo}; echo exit code $?; read _")
+    try:
+        screen_has("Ctrl-D quits")
+        family = psutil.Process(int(tmux("display-message", "-p", "#{pane_pid}"))).children(recursive=True)
+        assert len(family) >= 8  # a chat, a bootstrap node and two servers, each with a daemon
+        tmux("send-keys", "Hello", "Enter")
+        wait_until(lambda: len(tmux("capture-pane", "-p", "-S", "-").partition("> Hello")[2].split()) > 5, "a reply")
+        tmux("send-keys", "C-c")
+        screen_has("exit code 130")
+        assert not alive(family)
+        assert "Traceback" not in tmux("capture-pane", "-p", "-S", "-")
+    finally:
+        tmux("kill-server")
+
+
+def test_the_swarm_ends_even_if_the_demo_is_killed(babbler):
+    command = [sys.executable, "-m", "tepals", "demo", babbler, "--servers", "1"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as demo:
+        assert any(line.startswith("Route:") for line in demo.stderr)
+        family = psutil.Process(demo.pid).children(recursive=True)
+        demo.kill()
+    wait_until(lambda: not alive(family), "the servers and daemons to stop")

@@ -1,0 +1,76 @@
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tepals.core.errors import ProtocolError
+from tepals.core.frames import PREFIX, Frame, FrameReader, RawTensor, encode_frame
+from tepals.core.limits import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
+from tepals.core.messages import Heartbeat, Ping, Step, Target
+
+KEY = bytes(range(16))
+STEP = Frame(
+    Step(KEY, 3, 70, (1, 0), (Target("12D3KooW", KEY, 9),)),
+    {"hidden": RawTensor("bfloat16", (2, 1, 3), bytearray(range(12))), "mask": RawTensor("uint8", (2, 0), bytearray())},
+)
+
+
+def wire(frame):
+    return b"".join(encode_frame(frame))
+
+
+def crafted(kind, header, payload=b""):
+    header = msgspec.msgpack.encode(header)
+    return PREFIX.pack(b"TP", 1, kind, len(header), len(payload)) + header + payload
+
+
+def read(data):
+    return list(FrameReader().feed(data))
+
+
+@given(st.integers(1, 200))
+def test_frames_survive_any_cut_of_the_stream(size):
+    frames, reader = [STEP, Frame(Heartbeat(), {}), STEP], FrameReader()
+    data = b"".join(map(wire, frames))
+    assert [frame for at in range(0, len(data), size) for frame in reader.feed(data[at : at + size])] == frames
+
+
+def test_the_bytes_are_those_that_the_protocol_document_gives():
+    assert wire(Frame(Ping(7))).hex() == "5450" "01" "03" "0000000a" "00000000" "9281a56e6f6e63650790"  # fmt: skip
+
+
+def test_fields_and_kinds_from_a_later_release_are_ignored():
+    data = crafted(200, ["anything"], b"xyz") + crafted(3, [{"nonce": 7, "colour": "red"}, []])
+    assert read(data) == [Frame(Ping(7), {})]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"GET / HTTP/1.1\r\n", "does not carry"),
+        (PREFIX.pack(b"TP", 2, 1, 0, 0), "version 2"),
+        (PREFIX.pack(b"TP", 1, 1, MAX_HEADER_BYTES + 1, 0), "limits"),
+        (PREFIX.pack(b"TP", 1, 1, 2, MAX_PAYLOAD_BYTES + 1), "limits"),
+        (crafted(3, [{"nonce": -1}, []]), "malformed Ping"),
+        (crafted(1, [{}, [["x", "object", [1]]]], b"1"), "unknown dtype"),
+        (crafted(1, [{}, [["x", "float32", [1000, 1000]]]], b"1234"), "does not fit"),
+        (crafted(1, [{}, [["x", "float32", [0, 1 << 26, 1 << 26]]]]), "does not fit"),
+        (crafted(1, [{}, []], b"1234"), "no tensor"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_frame_is_refused_by_cause(data, cause):
+    with pytest.raises(ProtocolError, match=cause):
+        read(data)
+
+
+@given(st.lists(st.tuples(st.integers(0, len(wire(STEP)) - 1), st.integers(0, 255)), min_size=1, max_size=4))
+def test_a_damaged_frame_is_refused_or_consistent(damage):
+    data = bytearray(wire(STEP))
+    for at, value in damage:
+        data[at] = value
+    try:
+        frames = read(bytes(data))
+    except ProtocolError:
+        return
+    assert all(read(wire(frame)) == [frame] for frame in frames)

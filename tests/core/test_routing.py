@@ -1,0 +1,55 @@
+import itertools
+from collections import Counter
+from random import Random
+
+import pytest
+
+from tepals.core.blocks import Blocks
+from tepals.core.routing import HOP_SECONDS, TIE, Candidate, fastest_route, spread_route
+
+WHOLE = Blocks(0, 5)
+
+
+def step_seconds(servers):
+    """The time of a step in which block i runs on `servers[i]`."""
+    hops = [server for server, _ in itertools.groupby(servers)]
+    links = [a.next_rtts.get(b.peer, a.rtt + b.rtt) for a, b in itertools.pairwise(hops)]
+    travel = (hops[0].rtt + sum(links) + hops[-1].rtt) / 2
+    return travel + sum(HOP_SECONDS + hop.wait_seconds for hop in hops) + sum(s.block_seconds for s in servers)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_route_is_as_fast_as_any(seed):
+    rng, servers = Random(seed), {}
+    spans = [Blocks(0, 3), Blocks(3, 5), *(Blocks(*sorted(rng.sample(range(6), 2))) for _ in range(4))]
+    for name, span in zip("abcdef", spans, strict=True):
+        links = {other: rng.uniform(0, 0.5) for other in rng.sample("abcdef", 3) if other != name}
+        servers[name] = Candidate(name, span, rng.uniform(0, 0.1), rng.uniform(0, 0.2), rng.uniform(0, 0.05), links)
+    holders = [[server for server in servers.values() if block in server.blocks.indices] for block in WHOLE.indices]
+
+    route = fastest_route(list(servers.values()), WHOLE, rng)
+    assert [block for span in route for block in span.blocks.indices] == list(WHOLE.indices)
+    assert all(servers[span.peer_id].blocks.holds(span.blocks) for span in route)
+    chosen = [servers[span.peer_id] for span in route for _ in span.blocks.indices]
+    assert step_seconds(chosen) <= min(map(step_seconds, itertools.product(*holders))) * (1 + TIE)
+
+
+def test_near_ties_spread_clients_and_clear_losers_get_none():
+    servers = [Candidate(name, WHOLE, seconds, 0.01) for name, seconds in (("a", 0.1), ("b", 0.101), ("c", 0.2))]
+    chosen = Counter(fastest_route(servers, WHOLE, Random(seed))[0].peer_id for seed in range(200))
+    assert chosen["a"] > 40 and chosen["b"] > 40 and chosen["c"] == 0
+
+
+def test_spread_routes_follow_throughput():
+    servers = [Candidate("fast", WHOLE, 0.01, 0.0), Candidate("slow", WHOLE, 0.03, 0.0)]
+    chosen = Counter(spread_route(servers, WHOLE, Random(seed))[0].peer_id for seed in range(1000))
+    assert 700 < chosen["fast"] < 800
+
+
+def test_gaps_and_splits():
+    assert Blocks(2, 10).gaps([Blocks(0, 3), Blocks(5, 7), Blocks(6, 7), Blocks(12, 14)]) == [
+        Blocks(3, 5),
+        Blocks(7, 10),
+    ]
+    assert Blocks(0, 8).split(3) == [Blocks(0, 2), Blocks(2, 5), Blocks(5, 8)]
+    assert Blocks(0, 2).split(3) == [Blocks(0, 1), Blocks(1, 2)]

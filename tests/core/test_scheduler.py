@@ -1,0 +1,113 @@
+from random import Random
+
+import pytest
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.limits import PAGE_TOKENS, STEP_WINDOW
+from tepals.core.pages import PageLedger, distinct_pages
+from tepals.core.scheduler import IDLE_SECONDS, Job, Scheduler
+
+SPAN = Blocks(0, 4)
+
+
+def scheduler_with(pages, *lengths):
+    """Sessions, oldest first, each with a first step of that length waiting."""
+    scheduler = Scheduler(PageLedger(pages), prefill_tokens=32)
+    sessions = [scheduler.open(bytes([age]), age, SPAN, 0) for age in range(len(lengths))]
+    for session, length in zip(sessions, lengths, strict=True):
+        ask(scheduler, session, length)
+    return scheduler, sessions
+
+
+def ask(scheduler, session, length, position=None, rows=1, order=None):
+    position = session.length if position is None else position
+    scheduler.submit(session, session.next_number, Job(position, rows, length, order, None))
+
+
+def turn(scheduler, now=1):
+    planned = scheduler.plan(now)
+    for share in planned.shares:
+        scheduler.record(share, now)
+    return planned
+
+
+def sizes(planned):
+    return [(share.session.born, share.end - share.start) for share in planned.shares]
+
+
+def test_a_pass_takes_every_decode_step_and_prompts_take_turns():
+    scheduler, _ = scheduler_with(100, 70, 1, 40, 1)
+    passes = [sizes(turn(scheduler, now)) for now in range(1, 6)]
+    assert passes == [[(0, 32), (1, 1), (3, 1)], [(2, 32)], [(0, 32)], [(2, 8), (0, 6)], []]
+
+
+def test_sessions_on_other_blocks_get_a_pass_of_their_own():
+    scheduler, (_, second) = scheduler_with(100, 1, 1)
+    second.blocks = Blocks(2, 4)
+    assert [sizes(turn(scheduler)), sizes(turn(scheduler))] == [[(0, 1)], [(1, 1)]]
+
+
+def test_steps_run_in_the_order_of_their_numbers():
+    scheduler, (session,) = scheduler_with(100, 1)
+    scheduler.submit(session, 2, Job(2, 1, 1, None, "third"))
+    turn(scheduler)
+    assert not turn(scheduler).shares
+    scheduler.submit(session, 1, Job(1, 1, 1, None, "second"))
+    assert [turn(scheduler).shares[0].job.payload for _ in range(2)] == ["second", "third"]
+    assert session.has_seen(2) and not session.has_seen(3)
+    with pytest.raises(InvalidRequestError, match="ahead"):
+        scheduler.submit(session, 3 + STEP_WINDOW, Job(3, 1, 1, None, None))
+
+
+def test_newcomers_queue_and_the_oldest_evicts_the_youngest():
+    scheduler, (oldest, middle, youngest, newcomer) = scheduler_with(3, 16, 16, 16, 1)
+    assert turn(scheduler).queued == [newcomer]
+    turn(scheduler)
+    ask(scheduler, oldest, 1)
+    planned = turn(scheduler)
+    assert (planned.evicted, planned.queued, sizes(planned)) == ([youngest], [], [(0, 1)])
+    scheduler.close(middle)
+    assert sizes(turn(scheduler)) == [(3, 1)]
+
+
+def test_an_idle_session_gives_way_to_a_younger_one():
+    scheduler, (idle, _) = scheduler_with(1, 1, 1)
+    turn(scheduler, now=1)
+    assert not turn(scheduler, now=IDLE_SECONDS).shares
+    planned = turn(scheduler, now=IDLE_SECONDS + 2)
+    assert (planned.evicted, sizes(planned)) == ([idle], [(1, 1)])
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"), [({"position": 6}, "gap"), ({"rows": 2}, "2 rows"), ({"order": (1,)}, "outside a batch")]
+)
+def test_an_impossible_step_ends_its_session_alone(job, cause):
+    scheduler, (bad, good) = scheduler_with(10, 5, 5)
+    turn(scheduler)
+    ask(scheduler, bad, 1, **job)
+    ask(scheduler, good, 1)
+    planned = turn(scheduler)
+    assert [session for session, reason in planned.invalid if cause in reason] == [bad]
+    assert (sizes(planned), scheduler.ledger.free) == ([(1, 1)], 9)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_rows_that_share_pages_read_back_what_they_wrote(seed):
+    """Random rewinds and reorderings, against plain lists."""
+    rng, ledger = Random(seed), PageLedger(400)
+    memory, table, rows = {}, [[]], [[]]
+    for step in range(40):
+        position = rng.randint(max(0, len(rows[0]) - 20), len(rows[0]))
+        order = rng.choices(range(len(rows)), k=rng.randint(1, 4))
+        end = position + rng.randint(1, 25)
+        ledger.truncate(table, position)
+        ledger.select(table, order)
+        expected_free = ledger.free - ledger.needed(table, position, end)
+        for source, target in ledger.extend(table, position, end):
+            memory |= {(target, offset): memory.get((source, offset)) for offset in range(PAGE_TOKENS)}
+        rows = [rows[old][:position] + [(step, new)] * (end - position) for new, old in enumerate(order)]
+        for pages, row in zip(table, rows, strict=True):
+            memory |= {(pages[at // PAGE_TOKENS], at % PAGE_TOKENS): row[at] for at in range(position, end)}
+        assert [[memory[pages[at // PAGE_TOKENS], at % PAGE_TOKENS] for at in range(end)] for pages in table] == rows
+        assert ledger.free == expected_free == 400 - distinct_pages(table)

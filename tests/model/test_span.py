@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from tepals.core.blocks import Blocks
+from tepals.core.pages import pages_for
+from tepals.model import fused
+from tepals.model.checkpoint import Checkpoint
+from tepals.model.inputs import Inputs
+from tepals.model.packing import Segment
+from tepals.model.span import SpanSettings, load_span
+from tests.models import assert_close, gpt2_config, llama_config, local_blocks, save_random, states
+
+BLOCKS = Blocks(2, 6)
+ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+CONFIGS = {
+    "llama": llama_config(),
+    "biases": llama_config(attention_bias=True, mlp_bias=True, head_dim=24, num_key_value_heads=1, hidden_act="gelu"),
+    "llama3 rope": llama_config(
+        rope_parameters=ROPE | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    ),
+    "yarn rope": llama_config(rope_parameters=ROPE | {"rope_type": "yarn"}, max_position_embeddings=256),
+    "gpt2": gpt2_config(),
+}
+
+
+def load(source, dtype=torch.float32, tuned=True):
+    settings = SpanSettings(blocks=BLOCKS, device=torch.device("cpu"), dtype=dtype, cache_tokens=2048, tuned=tuned)
+    return load_span(Checkpoint(source), settings)
+
+
+@pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "plain"])
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+def test_sessions_that_share_a_pass_match_their_own_runs(tmp_path, config, tuned):
+    source = save_random(tmp_path, config)
+    span = load(source, tuned=tuned)
+    assert ("fused" in span.path) == (tuned and config.model_type == "llama")
+    # Pages in no order, in a pool full of NaN: a read of a wrong slot cannot go unnoticed.
+    for pair in span.pool.blocks.values():
+        with torch.inference_mode():
+            torch._foreach_add_(pair, torch.nan)
+    pages = iter(torch.randperm(128, generator=torch.Generator().manual_seed(0)).tolist())
+    shapes = [(1, 5, 1), (2, 40, 1), (1, 200, 1), (1, 0, 20), (3, 30, 7), (1, 9, 7)]  # rows, past, new
+    hidden = [states(rows, past + new, seed=past) for rows, past, new in shapes]
+    tables = [[[next(pages) for _ in range(pages_for(past + new))] for _ in range(rows)] for rows, past, new in shapes]
+    sessions = list(zip(hidden, [past for _, past, _ in shapes], tables, strict=True))
+
+    span.run([Segment(Inputs(full[:, :past]), 0, table) for full, past, table in sessions if past], BLOCKS)
+    outputs = span.run([Segment(Inputs(full[:, past:]), past, table) for full, past, table in sessions], BLOCKS)
+    for (full, past, _), output in zip(sessions, outputs, strict=True):
+        assert_close(output, local_blocks(source, full, 2, 6)[:, past:])
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 0.05), (torch.float16, 0.005)], ids=str)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_16_bit_spans_are_as_close_as_their_precision_allows(request, family, dtype, error):
+    source, hidden = request.getfixturevalue(family), states(1, 12)
+    span = load(source, dtype)
+    (output,) = span.run([Segment(Inputs(hidden), 0, [[0]])], BLOCKS)
+    expected = local_blocks(source, hidden, 2, 6)
+    assert 1e-5 < (output - expected).norm() / expected.norm() < error
+    assert {keys.dtype for keys, _ in span.pool.blocks.values()} == {dtype}
+
+
+def test_a_span_holds_only_its_own_blocks(gpt2):
+    names = [name for name, _ in load(gpt2, tuned=False).stack.named_parameters()]
+    assert {name.rpartition(".h.")[2].partition(".")[0] for name in names} == {"2", "3", "4", "5"}
+
+
+def test_a_fast_path_that_differs_from_transformers_is_not_used(llama, monkeypatch, caplog):
+    monkeypatch.setattr(fused, "_rms_norm", lambda stock: lambda hidden: stock(hidden) * 1.01)
+    assert load(llama).path == "stock layers on plain kernels"
+    assert "differs from transformers" in caplog.text

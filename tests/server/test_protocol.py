@@ -1,0 +1,99 @@
+"""A peer that writes its own frames, beside an honest session that must lose nothing."""
+
+import asyncio
+import secrets
+
+import pytest
+import torch
+
+from tepals.core import limits
+from tepals.core.frames import PREFIX, Frame, FrameReader, encode_frame
+from tepals.core.messages import Close, Goodbye, Heartbeat, Open, Output, Refusal, Step
+from tepals.model.codec import decode, encode
+from tepals.net.node import Node, NodeConfig
+from tests.models import HIDDEN, LIMIT, assert_close, local_blocks, states
+
+KEY = bytes(16)
+
+
+@pytest.fixture
+def exchange(steady, remote, llama):
+    """Opens a session on the server of 0:4, sends frames or bytes, and returns the first `count` replies."""
+
+    async def talk(items, count):
+        async with Node(NodeConfig(initial_peers=(steady.address,))) as node:
+            reader, writer = await node.open_stream(steady.llama_servers[0].id)
+            for item in [Frame(Open(KEY, remote.config.fingerprint, 0, 4, 0.0)), *items]:
+                writer.write(item if isinstance(item, bytes) else b"".join(encode_frame(item)))
+            replies, frames = [], FrameReader()
+            while len(replies) < count and (data := await reader.read(1 << 20)):
+                replies += [frame for frame in frames.feed(data) if frame.message != Heartbeat()]
+            writer.write(b"".join(encode_frame(Frame(Close(KEY)))))
+            writer.close()
+            return replies
+
+    hidden, retries = states(1, 6), remote.config.max_retries
+    with remote.inference_session() as honest:
+        honest.step(hidden[:, :5])
+        yield lambda *items, count=1: asyncio.run(talk(items, count))
+        remote.config.max_retries = 0
+        try:
+            assert_close(honest.step(hidden[:, 5:]), local_blocks(llama, hidden)[:, 5:])
+        finally:
+            remote.config.max_retries = retries
+
+
+def step(hidden, number=0, position=0, **tensors):
+    return Frame(Step(KEY, number, position), {name: encode(t) for name, t in (tensors | {"hidden": hidden}).items()})
+
+
+BAD_STEPS = {
+    "hidden size": step(torch.zeros(1, 1, HIDDEN + 1)),
+    "NaN": step(states(1, 1) * torch.nan),
+    "Maximum length exceeded": step(states(1, 2), position=LIMIT - 1),
+    "leaves a gap": step(states(1, 1), position=5),
+    "no tokens": step(states(1, 0)),
+    "no hidden states": Frame(Step(KEY, 0, 0)),
+    "257 rows": step(states(limits.MAX_ROWS + 1, 1)),
+    "do not fit a cache": step(states(200, 100)),
+    "ahead": step(states(1, 1), number=limits.STEP_WINDOW),
+    "mask": step(states(1, 2), mask=torch.ones(1, 3, dtype=torch.uint8)),
+    "position_ids": step(states(1, 1), position_ids=torch.tensor([[10**12]])),
+    "Prompts": step(states(1, 2), prompts=states(3, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_STEPS)
+def test_s7_the_server_checks_each_step_for_itself(exchange, cause):
+    ((reply, _),) = exchange(BAD_STEPS[cause])
+    assert isinstance(reply, Refusal) and reply.fault == "invalid" and cause in reply.reason
+
+
+def test_repeated_steps_are_dropped_and_early_ones_wait(exchange, llama):
+    hidden = states(1, 3)
+    first, second, third = (step(hidden[:, at : at + 1], at, at) for at in range(3))
+    replies = exchange(second, first, step(states(1, 1, seed=9)), second, third, count=3)
+    assert [reply.message for reply in replies] == [Output(KEY, number) for number in range(3)]
+    assert_close(
+        torch.cat([decode(reply.tensors["hidden"]) for reply in replies], 1), local_blocks(llama, hidden, 0, 4)
+    )
+
+
+def test_another_model_or_span_is_refused(exchange, remote):
+    keys = [secrets.token_bytes(16) for _ in range(2)]
+    wrong = [Open(keys[0], "other weights", 0, 4, 0.0), Open(keys[1], remote.config.fingerprint, 2, 6, 0.0)]
+    replies = exchange(*map(Frame, wrong), count=2)
+    assert [(reply.message.session, reply.message.fault) for reply in replies] == [(key, "failed") for key in keys]
+
+
+def test_sessions_are_bounded_for_each_peer(exchange, remote):
+    opens = [
+        Open(secrets.token_bytes(16), remote.config.fingerprint, 0, 4, 0.0) for _ in range(limits.MAX_SESSIONS_PER_PEER)
+    ]
+    ((reply, _),) = exchange(*map(Frame, opens))
+    assert (reply.session, reply.fault) == (opens[-1].session, "busy")
+
+
+def test_an_oversized_frame_ends_its_link_before_any_of_it_is_read(exchange):
+    ((reply, _),) = exchange(PREFIX.pack(b"TP", 1, 6, 10, 2**32 - 1))
+    assert isinstance(reply, Goodbye) and "limits" in reply.reason

@@ -1,0 +1,163 @@
+"""Batching, paging, precision and placement, on real servers."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+import tepals
+from tepals.client import history
+from tests import sabotage, simulated_device
+from tests.models import assert_close, assert_same, exactly, local_blocks, local_model, states, tokens
+from tests.swarm import record_of, wait_until
+
+
+def test_f1_one_route_mixes_three_precisions(swarm, llama):
+    for span, dtype in {"0:3": "float32", "3:6": "bfloat16", "6:8": "float16"}.items():
+        swarm.launch(llama, span, "--torch_dtype", dtype)
+    servers = [server.started() for server in swarm.peers[1:]]
+    ids = tokens(2, 20)
+    expected = local_model(llama)(ids).logits
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        remote = swarm.client(llama, torch_dtype=dtype)
+        with remote.inference_session() as session:
+            logits = torch.cat([remote(ids[:, :19]).logits, remote(ids[:, 19:]).logits], 1)
+        assert [span.peer_id for span in session.route] == [server.id for server in servers]
+        assert logits.dtype == dtype
+        assert (logits - expected).norm() / expected.norm() < 0.08
+
+
+def test_f1_a_value_too_large_for_float16_is_noticed_and_routed_around(swarm, llama):
+    (narrow,) = swarm.serve(llama, "0:8", flags=["--torch_dtype", "float16", "--throughput", "1e9"])
+    remote, hidden = swarm.client(llama), states(1, 4)
+    hidden[0, 2, 0] = 70000
+    with pytest.raises(tepals.PrecisionError, match="blocks 0:8 .*float16"):
+        remote.model.layers(hidden)
+    assert remote.model.layers(states(1, 4)).isfinite().all()
+    assert not remote.remote_blocks.sequence_manager.connection().view.is_banned(narrow.id)
+    swarm.serve(llama, "0:8", flags=["--throughput", "1"])
+    torch.testing.assert_close(remote.model.layers(hidden), local_blocks(llama, hidden), atol=1e-3, rtol=1e-6)
+
+
+def test_f2_an_exception_fails_one_member_of_a_batch_alone(swarm, llama, tmp_path):
+    gate = tmp_path / "gate"
+    (server,) = swarm.serve(llama, "0:8", sabotage=partial(sabotage.gated, gate))
+    blocks = swarm.client(llama, max_retries=0).model.layers
+    inputs = [states(1, length, seed=length) for length in (2, 3, 4, 7)]
+    inputs[2][0, 0, 0] = sabotage.POISON
+    gate.touch()
+    with ThreadPoolExecutor(4) as pool:
+        results = [pool.submit(blocks, inputs[0])]
+        server.wait_for(r"pass of \[2\]")
+        results += [pool.submit(blocks, hidden) for hidden in inputs[1:]]
+        wait_until(lambda: server.log.count("step queued") == 4, "the steps to queue")
+        gate.unlink()
+        with pytest.raises(tepals.ServerError, match="raised RuntimeError"):
+            results[2].result()
+        for index in (0, 1, 3):
+            assert_close(results[index].result(), local_blocks(llama, inputs[index]))
+    assert "pass of [3, 4, 7]" in server.log
+
+
+@pytest.mark.parametrize(("family", "kernels"), [("llama", "auto"), ("llama", "plain"), ("gpt2", "auto")])
+def test_f4_everything_a_block_touches_is_on_its_device(request, swarm, family, kernels):
+    source = request.getfixturevalue(family)
+    flags = ["--device", "sim:0", "--kernels", kernels]
+    (server,) = swarm.serve(source, "0:8", flags=flags, sabotage=simulated_device.install)
+    remote = swarm.client(source, max_retries=0)
+    options = exactly(6, num_beams=2, attention_mask=torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]]))
+    assert_same(remote.generate(tokens(2, 4), **options), local_model(source).generate(tokens(2, 4), **options))
+    hidden, prompts = states(1, 5), states(8, 1, 2)
+    assert_close(remote.transformer.h(hidden, prompts), local_blocks(source, hidden, prompts=prompts))
+    record = record_of(remote, server)
+    assert record.device == "sim" and record.throughput > 0
+    assert "differs" not in server.log
+
+
+@pytest.mark.parametrize("misplaced", ["cache", "positions"])
+def test_f4_the_simulated_device_notices_a_misplaced_tensor(swarm, llama, misplaced):
+    server = swarm.launch(llama, "0:8", "--device", "sim:0", sabotage=partial(simulated_device.install, misplaced))
+    server.wait_for("on both sim:0 and cpu")
+    assert "Started" not in server.log
+
+
+@pytest.mark.parametrize("client_chunk", [history.CHUNK_TOKENS, 4000], ids=["chunked by the client", "in one frame"])
+def test_s8_a_long_prompt_is_chunked_while_others_keep_stepping(
+    swarm, llama, local, tmp_path, monkeypatch, client_chunk
+):
+    monkeypatch.setattr(history, "CHUNK_TOKENS", client_chunk)
+    flags = ["--attn_cache_tokens", "4096", "--prefill_tokens", "48"]
+    (server,) = swarm.serve(llama, "0:8", flags=flags, sabotage=partial(sabotage.gated, tmp_path / "gate"))
+    remote, ids = swarm.client(llama), tokens(1, 4000)
+    with ThreadPoolExecutor() as pool:
+        long = pool.submit(remote, ids)
+        server.wait_for(r"pass of \[48\]")
+        assert_same(remote.generate(tokens(1, 3), **exactly(10)), local.generate(tokens(1, 3), **exactly(10)))
+        assert_close(long.result().logits, local(ids).logits)
+    passes = [list(map(int, line[9:-1].split(","))) for line in server.log.splitlines() if line.startswith("pass of")]
+    assert max(sum(size for size in sizes if size > 1) for sizes in passes) == 48
+    assert any(sizes[0] == 1 < sizes[-1] for sizes in passes), "decode steps share passes with the prompt"
+
+
+def test_s9_64_sessions_share_a_cache_with_room_for_8(swarm, llama):
+    length = 40  # three pages
+    servers = swarm.serve(llama, "0:4", "4:8", flags=["--attn_cache_tokens", str(8 * 48), "--update_period", "2"])
+    clients, together = [swarm.client(llama, max_retries=0) for _ in range(2)], threading.Barrier(64)
+
+    def converse(seed):
+        hidden = states(1, length, seed=seed)
+        together.wait()
+        with clients[seed % 2].inference_session() as session:
+            return torch.cat([session.step(step) for step in hidden.split([10, *[1] * 30], 1)], 1)
+
+    with ThreadPoolExecutor(64) as pool:
+        results = list(pool.map(converse, range(64)))
+    for seed, result in enumerate(results):
+        assert_close(result, local_blocks(llama, states(1, length, seed=seed)))
+    for server in servers:
+        wait_until(lambda server=server: record_of(clients[0], server).free_tokens == 8 * 48, "every page to be free")
+
+
+def test_a_session_moves_from_a_full_or_small_cache_to_one_with_room(swarm, llama):
+    (small,) = swarm.serve(llama, "0:8", flags=["--attn_cache_tokens", "32", "--throughput", "1e9"])
+    remote, hidden = swarm.client(llama), states(1, 40)
+    with pytest.raises(tepals.InvalidRequestError, match="cache of 48 tokens.*holds 32"):
+        remote.model.layers(hidden)
+    (large,) = swarm.serve(llama, "0:8", flags=["--throughput", "1"])
+    record_of(remote, large)
+    with remote.inference_session() as first, remote.inference_session() as second:
+        first.step(hidden[:, :30])
+        assert_close(second.step(hidden[:, :5]), local_blocks(llama, hidden)[:, :5])
+        assert (swarm.holder(first, 0), swarm.holder(second, 0)) == (small, large)
+        assert_close(first.step(hidden[:, 30:]), local_blocks(llama, hidden)[:, 30:])
+        assert swarm.holder(first, 0) is large
+
+
+def hold_a_session(model, address):
+    remote = tepals.AutoDistributedModelForCausalLM.from_pretrained(model, initial_peers=[address])
+    with remote.inference_session() as session:
+        session.step(states(1, 100))
+        print("holding", flush=True)
+        threading.Event().wait()
+
+
+@pytest.mark.parametrize("end", ["killed", "killed with its daemon", "frozen"])
+def test_s10_a_lost_clients_pages_are_freed(swarm, llama, end):
+    (server,) = swarm.serve(llama, "0:8", flags=["--attn_cache_tokens", "160", "--update_period", "2"])
+    watcher, client = swarm.client(llama), swarm.spawn(hold_a_session, llama, swarm.address)
+    client.wait_for("holding")
+    wait_until(lambda: record_of(watcher, server).free_tokens == 160 - 112, "the session to take seven pages")
+    client.kill() if "daemon" in end else client.signal(signal.SIGSTOP if end == "frozen" else signal.SIGKILL)
+    wait_until(lambda: record_of(watcher, server).free_tokens == 160, "the pages to be freed")
+
+
+def test_a_session_that_is_dropped_unclosed_frees_its_pages(swarm, llama):
+    (server,) = swarm.serve(llama, "0:8", flags=["--attn_cache_tokens", "160", "--update_period", "2"])
+    remote = swarm.client(llama)
+    output = remote(tokens(1, 20), use_cache=True)
+    wait_until(lambda: record_of(remote, server).free_tokens == 128, "the session to take two pages")
+    del output
+    wait_until(lambda: record_of(remote, server).free_tokens == 160, "the pages to be freed")
