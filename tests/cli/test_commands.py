@@ -20,7 +20,8 @@ def test_help_does_not_load_torch():
 
 
 def test_flags_take_dashes_or_underscores():
-    args = build_parser().parse_args(["serve", "a-b", "--block-indices", "1:3", "--dht-prefix=x-y", "--initial_peers", "A", "B"])
+    flags = ["--block-indices", "1:3", "--dht-prefix=x-y", "--initial_peers", "A", "B"]
+    args = build_parser().parse_args(["serve", "a-b", *flags])
     assert (args.model, args.block_indices, args.dht_prefix, args.initial_peers) == (
         "a-b",
         Blocks(1, 3),

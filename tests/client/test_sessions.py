@@ -198,5 +198,5 @@ def test_s6_a_chat_grows_to_the_models_limit(steady, gpt2):
             remote.generate(tokens(1, 95, seed=seed), **exactly(5))
         assert session.output_ids.shape[1] == local.config.n_positions
         assert_same(session.output_ids, local.generate(session.output_ids[:, :-5], **exactly(5)))
-        with pytest.raises(ValueError, match="Maximum length exceeded.*600"):
+        with pytest.raises(ValueError, match=r"Maximum length exceeded.*600"):
             remote.generate(tokens(1, 1), **exactly(1))

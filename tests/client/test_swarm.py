@@ -28,7 +28,7 @@ def test_w2_other_weights_under_the_same_name_are_never_routed_to(swarm, llama, 
     swarm.serve(genuine, "0:4", flags=["--dht_prefix", "shared"])
     swarm.serve(impostor, "4:8", flags=["--dht_prefix", "shared", "--throughput", "1e9"])
     remote = swarm.client(genuine, dht_prefix="shared", route_timeout=0)
-    with pytest.raises(tepals.NoRouteError, match="blocks 4:8.*other weights"):
+    with pytest.raises(tepals.NoRouteError, match=r"blocks 4:8.*other weights"):
         remote(tokens(1, 9))
     swarm.serve(genuine, "4:8", flags=["--dht_prefix", "shared", "--throughput", "1"])
     assert_close(remote(tokens(1, 9)).logits, local(tokens(1, 9)).logits)

@@ -16,7 +16,7 @@ def test_evictions_are_free_only_for_as_long_as_a_step_may_take():
     attempts = Attempts(POLICY, began=0)
     for now in range(101):
         attempts.count(Fault.EVICTED, "evicted", now)
-    with pytest.raises(ServerError, match="2 attempts.*evicted"):
+    with pytest.raises(ServerError, match=r"2 attempts.*evicted"):
         attempts.count(Fault.EVICTED, "evicted", 101)
 
 

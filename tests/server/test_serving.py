@@ -34,7 +34,7 @@ def test_f1_a_value_too_large_for_float16_is_noticed_and_routed_around(swarm, ll
     (narrow,) = swarm.serve(llama, "0:8", flags=["--torch_dtype", "float16", "--throughput", "1e9"])
     remote, hidden = swarm.client(llama), states(1, 4)
     hidden[0, 2, 0] = 70000
-    with pytest.raises(tepals.PrecisionError, match="blocks 0:8 .*float16"):
+    with pytest.raises(tepals.PrecisionError, match=r"blocks 0:8 .*float16"):
         remote.model.layers(hidden)
     assert remote.model.layers(states(1, 4)).isfinite().all()
     assert not remote.remote_blocks.sequence_manager.connection().view.is_banned(narrow.id)
@@ -124,7 +124,7 @@ def test_s9_64_sessions_share_a_cache_with_room_for_8(swarm, llama):
 def test_a_session_moves_from_a_full_or_small_cache_to_one_with_room(swarm, llama):
     (small,) = swarm.serve(llama, "0:8", flags=["--attn_cache_tokens", "32", "--throughput", "1e9"])
     remote, hidden = swarm.client(llama), states(1, 40)
-    with pytest.raises(tepals.InvalidRequestError, match="cache of 48 tokens.*holds 32"):
+    with pytest.raises(tepals.InvalidRequestError, match=r"cache of 48 tokens.*holds 32"):
         remote.model.layers(hidden)
     (large,) = swarm.serve(llama, "0:8", flags=["--throughput", "1"])
     record_of(remote, large)
