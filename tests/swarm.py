@@ -16,6 +16,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import tepals
@@ -38,6 +39,10 @@ def wait_until(condition, what):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def family(pid):
+    return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
 
 def need_program(name):
@@ -63,7 +68,7 @@ def _child(log, target, args, sabotage):
 
 class Peer:
     def __init__(self, log, target, args, sabotage=None):
-        self.log_path = log
+        self.log_path, self.killed = log, False
         log.touch()
         self.process = _forks.Process(target=_child, args=(str(log), target, args, sabotage))
         self.process.start()
@@ -103,12 +108,17 @@ class Peer:
 
     def kill(self):
         """As a power cut would: the daemon goes too."""
-        if not getattr(self, "killed", False):
-            self.killed = True
+        if not self.killed:
+            self.killed, sockets = True, []
+            with suppress(psutil.Error):
+                sockets = [link.laddr for member in family(self.process.pid) for link in member.net_connections("unix")]
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.kill()
             self.process.join()
+            for path in sockets:
+                if path.startswith("/tmp/hivemind-"):
+                    Path(path).unlink(missing_ok=True)
 
 
 class Swarm:

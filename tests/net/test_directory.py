@@ -11,7 +11,7 @@ from tepals.core import limits
 from tepals.core.records import MAX_NAME_LENGTH, ONLINE, ServerRecord
 from tepals.net.directory import bucket_of, seal
 from tepals.net.identity import Identity
-from tepals.net.libp2p import DHTID, DHTLocalStorage
+from tepals.net.libp2p import DHTID, DHTLocalStorage, DictionaryDHTValue
 from tepals.net.node import Node, NodeConfig
 
 
@@ -73,6 +73,18 @@ def test_honest_nodes_refuse_forgeries_and_readers_ignore_those_that_a_dishonest
             dishonest.dht.protocol.storage.clear()
             dishonest.dht.protocol.storage.store(DHTID.generate(key), msgspec.msgpack.encode(value), expiry, subkey)
             assert await reader.records() == [record]
+
+    on_nodes(2, test)
+
+
+def test_a_dictionary_that_breaks_hivemind_hides_nothing():
+    async def test(honest, dishonest, reader):
+        record, broken = record_for(honest.peer), DictionaryDHTValue()
+        await honest.publish(record)
+        broken.packb = lambda: msgspec.msgpack.encode(["no size", record.expires, [["x", b"y", record.expires]]])
+        dishonest.dht.protocol.storage = DHTLocalStorage()
+        dishonest.dht.protocol.storage.store(DHTID.generate(bucket_of(honest.peer)), broken, record.expires + 1)
+        assert await reader.records() == await honest.records() == [record]
 
     on_nodes(2, test)
 

@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         print(f"tepals: {one_line(str(error), 2000)}", file=sys.stderr)
         code = 1
     except KeyboardInterrupt:
+        print(file=sys.stderr)  # so that the shell's prompt starts on a line of its own
         code = 130
     except BrokenPipeError:
         os._exit(141)

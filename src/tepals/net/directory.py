@@ -6,8 +6,9 @@ judged alone, by every node that stores it and by every reader.
 
 import asyncio
 import hashlib
+import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import lru_cache
 from typing import Any
 
@@ -18,12 +19,14 @@ from tepals.core.records import ServerRecord
 from tepals.net.identity import Identity, is_signed_by, peer_of
 from tepals.net.libp2p import DHTID, DHTLocalStorage, DictionaryDHTValue, traverse_dht
 
+logger = logging.getLogger(__name__)
+
 BUCKETS = [f"tepals.servers.v1.{index}" for index in range(16)]
 _BUCKET_IDS = {name: DHTID.generate(name) for name in BUCKETS}
 _SIGNED_AS = b"tepals server record v1\0"  # keeps these signatures from meaning anything elsewhere
 _CLOCK_SLACK = 60.0
 _READ_WIDTH = 8  # nodes asked for each bucket; five of them hold it
-_READ_SECONDS = 20.0
+_WALK_SECONDS = 20.0
 
 
 class _Envelope(msgspec.Struct):
@@ -80,7 +83,9 @@ class RecordStorage(DHTLocalStorage):  # type: ignore[misc]
 
 
 async def publish(dht: Any, record: ServerRecord, identity: Identity) -> bool:
-    return bool(await dht.store(bucket_of(record.peer), seal(record, identity), record.expires, subkey=record.peer))
+    """Whether any node stored it."""
+    store = dht.store(bucket_of(record.peer), seal(record, identity), record.expires, subkey=record.peer)
+    return bool(await _bounded(store))
 
 
 async def read(dht: Any, on_record: Callable[[ServerRecord], None]) -> None:
@@ -91,7 +96,8 @@ async def read(dht: Any, on_record: Callable[[ServerRecord], None]) -> None:
 
     def report(key: Any, found: Any) -> None:
         if found is not None and isinstance(found.value, DictionaryDHTValue):
-            for subkey, (value, expires) in list(found.value.items()):
+            # `items` would first obey the dictionary's own size limit, which the sender chose.
+            for subkey, (value, expires) in list(found.value.data.items()):
                 if record := _verified(key, subkey, value, expires):
                     on_record(record)
 
@@ -116,7 +122,13 @@ async def read(dht: Any, on_record: Callable[[ServerRecord], None]) -> None:
         get_neighbors=ask,
         visited_nodes={key: {dht.node_id} for key in keys},
     )
+    await _bounded(walk)
+
+
+async def _bounded(walk: Awaitable[object]) -> object:
+    """hivemind trusts what other nodes answer. Whatever that makes it do costs us one walk, and no more."""
     try:
-        await asyncio.wait_for(walk, _READ_SECONDS)
-    except TimeoutError:
-        return
+        return await asyncio.wait_for(walk, _WALK_SECONDS)
+    except Exception:
+        logger.debug("A walk through the DHT failed", exc_info=True)
+        return None

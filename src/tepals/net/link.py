@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from tepals.core.errors import NetworkError, ProtocolError
 from tepals.core.frames import NO_TENSORS, Frame, FrameReader, RawTensor, encode_frame
+from tepals.core.limits import MAX_UNSENT_BYTES
 from tepals.core.messages import Goodbye, Heartbeat, Message, Ping, Pong
 from tepals.core.text import one_line
 
@@ -85,7 +86,8 @@ class Link:
             case Heartbeat():
                 pass
             case Ping(nonce):
-                self.send(Pong(nonce))
+                if self._writer.transport.get_write_buffer_size() < MAX_UNSENT_BYTES:
+                    self.send(Pong(nonce))
             case Pong(nonce):
                 if nonce in self._pings:
                     self._pings[nonce].set()
