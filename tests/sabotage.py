@@ -60,6 +60,10 @@ def never_forwards():
     _on_each_send(lambda message, tensors: None if isinstance(message, Step) else (message, tensors))
 
 
+def never_answers():
+    _on_each_send(lambda message, tensors: None if isinstance(message, Output) else (message, tensors))
+
+
 def spoils(kind, how):
     """Damages the hidden states in its Step or its Output frames."""
     damage = {"nan": lambda hidden: hidden * torch.nan, "shape": lambda hidden: hidden[..., :-1]}[how]

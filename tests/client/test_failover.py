@@ -130,7 +130,7 @@ def test_s2_the_same_server_returns_in_time(swarm, llama, local, tmp_path):
 
     def restart():
         second.kill()
-        swarm.launch(llama, "4:8", *flags)
+        swarm.launch(llama, "4:8", *flags, "--update_period", "3")  # its new records expire before its old one
 
     result = swarm.client(llama).generate(PROMPT, streamer=OnToken(5, restart), **exactly(12))
     assert_same(result, local.generate(PROMPT, **exactly(12)))
@@ -207,6 +207,28 @@ def test_a_server_that_returns_nonsense_is_banned(swarm, llama, local, how):
     remote = swarm.client(llama)
     assert_same(remote.generate(PROMPT, **exactly(5)), local.generate(PROMPT, **exactly(5)))
     assert remote.remote_blocks.sequence_manager.connection().view.is_banned(liar.id)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [partial(sabotage.refuses, fault, "no") for fault in ("invalid", "evicted", "busy")] + [sabotage.never_answers],
+    ids=["invalid", "evicted", "busy", "mute"],
+)
+def test_servers_that_turn_everything_down_do_not_hide_an_honest_one(swarm, llama, local, fault):
+    swarm.serve(llama, "0:8", "0:8", flags=["--throughput", "1e9"], sabotage=fault)
+    (honest,) = swarm.serve(llama, "0:8", flags=["--throughput", "1"])
+    remote = swarm.client(llama, request_timeout=2, max_retries=2)
+    with remote.inference_session() as session:
+        assert_close(remote(PROMPT).logits, local(PROMPT).logits)
+        assert swarm.holder(session, 0) is honest
+
+
+@pytest.mark.parametrize(("fault", "error"), [("evicted", tepals.ServerError), ("invalid", tepals.InvalidRequestError)])
+def test_a_lone_server_that_refuses_is_not_hammered(swarm, llama, sent, fault, error):
+    swarm.serve(llama, "0:8", sabotage=partial(sabotage.refuses, fault, "just no"))
+    with pytest.raises(error, match="just no"):
+        swarm.client(llama, request_timeout=1, max_retries=1)(tokens(1, 2))
+    assert len(sent) <= (1 if fault == "invalid" else 6)
 
 
 def test_retries_are_bounded_and_a_servers_words_stay_text(swarm, llama):

@@ -97,7 +97,7 @@ def test_the_log_is_safe_from_the_callers_tensors(remote, llama):
         (lambda session: session.step(states(2, 1) * torch.inf), "NaN or infinity"),
         (lambda session: session.step(states(3, 1)), "holds 2 rows"),
         (lambda session: session.step([1.0]), "must be a tensor"),
-        (lambda session: session.step(states(2, 1), hypo_ids=torch.tensor([0, 2])), "hypo_ids"),
+        (lambda session: session.step(states(2, 1), hypo_ids=[0, 2]), "hypo_ids"),
         (lambda session: session.step(states(2, 1), states(7, 2, 1)), "Prompts"),
         (lambda session: setattr(session, "position", 5), "only move back"),
         (lambda session: setattr(session, "position", 1.5), "whole number"),
@@ -180,6 +180,47 @@ def test_generate_follows_tokens_that_it_never_saw(pair, opening):
         else:
             first = remote.generate(inputs_embeds=local.get_input_embeddings()(ids), **exactly(6))
         assert_same(torch.cat([first, remote.generate(None, **exactly(6))], 1), expected[:, 8:])
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 3}, {"cache_implementation": "static"}], ids=str)
+def test_a_later_turn_may_use_another_mode(remote, local, options):
+    with remote.inference_session() as session:
+        first = remote.generate(tokens(1, 5), **exactly(4))
+        remote.generate(first[:, :4], **exactly(8, **options))
+        remote.generate(None, **exactly(4))
+    assert_same(session.output_ids, local.generate(torch.cat([first, first[:, :4]], 1), **exactly(12)))
+
+
+def test_each_small_rewind_counts(remote):
+    with remote.inference_session() as session:
+        remote.generate(tokens(1, 5), **exactly(5))
+        for position, kept in [(9, 10), (8, 8), (7, 7), (1, 1), (0, 0)]:
+            session.position = position
+            assert session.output_ids.shape[1] == kept
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_forward_and_generate_take_turns(remote, local, beams):
+    own, more = tokens(1, 1, seed=1), tokens(1, 2, seed=2)
+    with remote.inference_session():
+        fed = torch.cat([remote.generate(tokens(1, 5), **exactly(8, num_beams=beams))[:, :-1], own], 1)
+        assert_close(remote(own).logits, local(fed).logits[:, -1:])
+        with pytest.raises(tepals.InvalidRequestError, match="needs token ids"):
+            remote.generate(None, **exactly(4))
+        expected = local.generate(torch.cat([fed, more], 1), **exactly(4))
+        assert_same(remote.generate(more, **exactly(4)), expected[:, -6:])
+
+
+def test_padding_is_inferred_in_every_turn_and_cannot_change_once_cached(remote, local):
+    more = tokens(2, 3, seed=1)
+    more[0, :2] = 0
+    with remote.inference_session() as session:
+        first = remote.generate(tokens(2, 5), **exactly(3))
+        assert_same(
+            remote.generate(more, **exactly(6)), local.generate(torch.cat([first, more], 1), **exactly(6))[:, 8:]
+        )
+        with pytest.raises(tepals.InvalidRequestError, match="already cached"):
+            remote(tokens(2, 1), attention_mask=torch.ones(2, session.position + 1))
 
 
 def test_a_generate_that_raises_leaves_the_conversation_as_it_was(remote, local):

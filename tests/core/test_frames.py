@@ -55,6 +55,7 @@ def test_fields_and_kinds_from_a_later_release_are_ignored():
         (crafted(1, [{}, [["x", "object", [1]]]], b"1"), "unknown dtype"),
         (crafted(1, [{}, [["x", "float32", [1000, 1000]]]], b"1234"), "does not fit"),
         (crafted(1, [{}, [["x", "float32", [0, 1 << 26, 1 << 26]]]]), "does not fit"),
+        (crafted(1, [{}, [["x", "uint8", [0]]] * 17]), "length <= 16"),
         (crafted(1, [{}, []], b"1234"), "no tensor"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

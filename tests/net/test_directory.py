@@ -89,6 +89,15 @@ def test_a_dictionary_that_breaks_hivemind_hides_nothing():
     on_nodes(2, test)
 
 
+def test_the_record_issued_last_wins_even_if_it_expires_first():
+    async def test(server, other, reader):
+        for lifetime in (1000, 100):
+            await server.publish(record := record_for(server.peer, lifetime))
+            assert await reader.records() == [record]
+
+    on_nodes(2, test)
+
+
 def test_a_replayed_record_does_not_take_the_newer_one_with_it():
     async def test(server, other, reader):
         old, new = record_for(server.peer, 1), record_for(server.peer, 100)

@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, GenerationC
 
 from tepals.client.config import ClientConfig
 from tepals.client.decoder import RemoteDecoder
-from tepals.client.generation import RemoteGeneration
+from tepals.client.generation import CACHE_OPTIONS, RemoteGeneration
 from tepals.client.manager import RemoteSequenceManager
 from tepals.client.sequential import RemoteSequential
 from tepals.core.errors import CheckpointError, InvalidRequestError
@@ -137,5 +137,4 @@ def _load_generation_config(model: Any, checkpoint: Checkpoint) -> None:
             model.generation_config = GenerationConfig.from_pretrained(path.parent)
         except (OSError, ValueError, TypeError) as error:
             raise CheckpointError(f"Cannot read {path.name} of {checkpoint.source}: {one_line(str(error))}") from None
-    model.generation_config.use_cache = True
-    model.generation_config.cache_implementation = None
+    vars(model.generation_config).update(CACHE_OPTIONS)

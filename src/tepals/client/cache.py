@@ -10,20 +10,26 @@ from tepals.core.errors import InvalidRequestError
 
 
 class RemoteCache(Cache):
-    def __init__(self, session: InferenceSession, *, fans_out: bool = False) -> None:
-        """With `fans_out`, the next step may have a multiple of the session's rows, as beams and samples do."""
+    def __init__(self, session: InferenceSession, *, resuming: bool = False) -> None:
+        """With `resuming`, `generate` is about to continue the session's conversation."""
         super().__init__(layers=[])
-        self.session, self._fans_out = session, fans_out
+        self.session, self._resuming = session, resuming
         self.reordered = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         raise InvalidRequestError("A remote cache cannot be copied. To reuse a prefix, rewind with cache.crop(-tokens)")
 
-    def fit_rows(self, rows: int) -> None:
+    def before_step(self, rows: int) -> None:
+        """A conversation that resumes may fan out into several beams or samples a row."""
         held = self.session.rows
-        if self._fans_out and self.session.position and rows > held and rows % held == 0:
+        if self._resuming and self.session.position and rows > held and rows % held == 0:
             self.batch_repeat_interleave(rows // held)
-        self._fans_out = False
+        self._resuming = False
+
+    def activate_past_recording(self, **_: Any) -> None:
+        """Assisted decoding begins with this call, and then feeds all the ids that it has, whatever is cached."""
+        if self._resuming:
+            self.session.rewind(self.session.ids_offset)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.session.position

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from tepals.core.errors import CheckpointError, InvalidRequestError
@@ -131,7 +132,14 @@ class Chat:
         if not self._tokenizer.chat_template:
             return list(self._tokenizer("\n".join(turn["content"] for turn in [*self._opening, turns[-1]])).input_ids)
         # The template writes the special tokens itself, so the tokenizer must add none.
-        text = self._tokenizer.apply_chat_template([*self._opening, *turns], add_generation_prompt=True, tokenize=False)
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [*self._opening, *turns], add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError as error:
+            raise InvalidRequestError(
+                f"The model's chat template refuses this conversation: {one_line(str(error))}"
+            ) from None
         return list(self._tokenizer(text, add_special_tokens=False).input_ids)
 
     def _stop_tokens(self) -> list[int]:

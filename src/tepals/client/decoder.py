@@ -86,7 +86,8 @@ class RemoteDecoder(SessionMethods):
         session = cache.session
         blocks.check_owns(session)
         check_positions(self.config, session.position + length, position_ids)
-        mask = _new_part(attention_mask, rows, session.position, length)
+        cache.before_step(rows)
+        mask = _new_part(attention_mask, session, rows, length)
         if (
             use_cache is False
             and attention_mask is None
@@ -94,7 +95,6 @@ class RemoteDecoder(SessionMethods):
             and (position_ids.diff() != 1).any()
         ):
             raise InvalidRequestError("These position_ids pack several sequences into a row. Give each its own row")
-        cache.fit_rows(rows)
 
         def remote_layers(hidden: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             outputs = blocks.run(None if lone else session, hidden, None, mask, position_ids)
@@ -135,13 +135,17 @@ class RemoteDecoder(SessionMethods):
         return ids.shape[0], ids.shape[1]
 
 
-def _new_part(mask: torch.Tensor | None, rows: int, position: int, length: int) -> torch.Tensor | None:
+def _new_part(mask: torch.Tensor | None, session: InferenceSession, rows: int, length: int) -> torch.Tensor | None:
     """The servers remember the padding of earlier steps, so they need only the mask of this one."""
     if mask is None:
         return None
+    position = session.position
     if not isinstance(mask, torch.Tensor) or mask.shape not in ((rows, position + length), (rows, length)):
         raise InvalidRequestError(
             f"attention_mask must be a tensor of shape [{rows}, {position + length}], "
             f"not {list(getattr(mask, 'shape', [])) or type(mask).__name__}"
         )
-    return mask[:, mask.shape[1] - length :]
+    earlier, new = mask.tensor_split([mask.shape[1] - length], 1)
+    if earlier.numel() and rows == session.rows and not torch.equal(earlier.cpu() != 0, session.attention_mask()):
+        raise InvalidRequestError("attention_mask changes the padding of tokens that are already cached. Rewind first")
+    return new

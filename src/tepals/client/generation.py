@@ -10,9 +10,13 @@ from tepals.client.decoder import SessionMethods
 from tepals.client.session import InferenceSession
 from tepals.core.errors import InvalidRequestError
 
+CACHE_OPTIONS = {"use_cache": True, "cache_implementation": None}
+
 
 class RemoteGeneration(SessionMethods):
     """Mixed into a family's language model, such as `LlamaForCausalLM`."""
+
+    generation_config: Any
 
     def __getattr__(self, name: str) -> Any:
         """Petals calls the base model `transformer` in every family."""
@@ -31,22 +35,25 @@ class RemoteGeneration(SessionMethods):
             inputs = kwargs.pop("input_ids", None)
         if inputs is not None and (not isinstance(inputs, torch.Tensor) or inputs.ndim != 2):
             raise InvalidRequestError("The inputs of generate must be token ids, in a tensor of shape [batch, length]")
-        # Without a cache the tokens would be the same, only slower.
-        kwargs.pop("use_cache", None)
-        if generation_config is not None and generation_config.use_cache is False:
+        # These choose how a local model keeps its cache. They change no token, and ours is on the servers.
+        kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_OPTIONS}
+        if generation_config is not None:
             generation_config = copy.deepcopy(generation_config)
-            generation_config.use_cache = True
+            vars(generation_config).update(CACHE_OPTIONS)
 
         def run(ids: torch.Tensor | None, cache: Any) -> Any:
             # Anything else that calls the model meanwhile, as guidance does, must not step this session.
             with self.use_session(None):
-                return super(RemoteGeneration, self).generate(ids, generation_config, *args, cache=cache, **kwargs)  # type: ignore[misc]
+                stock: Any = super(RemoteGeneration, self)
+                return stock.generate(ids, generation_config, *args, cache=cache, **kwargs)
 
         if (cache := kwargs.pop("cache", kwargs.pop("past_key_values", None))) is not None:
             return run(inputs, cache)
         if session := session or self.active_session:
             self.remote_blocks.check_owns(session)
-            return _continue(session, inputs, kwargs, run)
+            if session.position and inputs is not None and kwargs.get("attention_mask") is None:
+                kwargs["attention_mask"] = _inferred_mask(inputs, kwargs, generation_config, self.generation_config)
+            return _continue(self.base_model, session, inputs, kwargs, run)
         session = self.inference_session()
         try:
             return run(inputs, RemoteCache(session))
@@ -54,7 +61,7 @@ class RemoteGeneration(SessionMethods):
             session.release()
 
 
-def _continue(session: InferenceSession, inputs: torch.Tensor | None, kwargs: dict[str, Any], run: Any) -> Any:
+def _continue(decoder: Any, session: InferenceSession, inputs: torch.Tensor | None, kwargs: Any, run: Any) -> Any:
     """Shows transformers the whole conversation, of which it feeds only what the servers have not seen."""
     embeds = kwargs.get("inputs_embeds")
     earlier = _earlier_ids(session)
@@ -74,39 +81,56 @@ def _continue(session: InferenceSession, inputs: torch.Tensor | None, kwargs: di
     if skipped and kwargs.get("streamer") is not None:
         kwargs["streamer"] = _StreamerWithoutHistory(kwargs["streamer"], skipped)
 
-    start, rows, cache = session.position, session.rows, RemoteCache(session, fans_out=True)
+    start, rows, cache = session.position, session.rows, RemoteCache(session, resuming=True)
     try:
         result = run(ids, cache)
+        sequences = result if isinstance(result, torch.Tensor) else result.sequences
+        given = 0 if ids is None else ids.shape[1]
+        offset = session.ids_offset if embeds is None else embeds.shape[1] - given
+        if cache.reordered:
+            prompt = ids if embeds is None else embeds
+            _go_back(session, offset + given, 1 if prompt is None else len(prompt))
+            _feed_winners(decoder, cache, sequences[:, given:-1])
     except BaseException:
         _go_back(session, start, rows)
         raise
-    sequences = result if isinstance(result, torch.Tensor) else result.sequences
-    if embeds is not None:
-        session.ids_offset = embeds.shape[1] - (0 if ids is None else ids.shape[1])
-    if cache.reordered:
-        # The cache holds the beams that were still running, which need not be those that won.
-        prompt = ids if embeds is None else embeds
-        _go_back(
-            session, session.ids_offset + (0 if ids is None else ids.shape[1]), 1 if prompt is None else len(prompt)
-        )
-        cache.batch_repeat_interleave(len(sequences) // session.rows)
-    session.rewind(min(session.position, session.ids_offset + sequences.shape[1] - 1))
-    session.output_ids = sequences.clone()
+    session.rewind(min(session.position, offset + sequences.shape[1] - 1))
+    session.ids_offset, session.output_ids = offset, sequences.clone()
     if isinstance(result, torch.Tensor):
         return result[:, skipped:]
     result.sequences = sequences[:, skipped:]
     return result
 
 
+@torch.no_grad()
+def _feed_winners(decoder: Any, cache: RemoteCache, ids: torch.Tensor) -> None:
+    """Beam search leaves the cache with the beams that were still running, which need not be those that won."""
+    cache.batch_repeat_interleave(len(ids) // cache.session.rows)
+    if ids.numel():
+        position_ids = cache.session.attention_mask().sum(1, keepdim=True) + torch.arange(ids.shape[1])
+        decoder(input_ids=ids.to(decoder.device), position_ids=position_ids.to(decoder.device), cache=cache)
+
+
 def _earlier_ids(session: InferenceSession) -> torch.Tensor | None:
     """The tokens of the conversation that transformers is to see."""
     ids, fed = session.output_ids, session.position - session.ids_offset
-    if ids is None or not 0 <= fed <= ids.shape[1]:
+    if ids is None or not session.follows_output_ids or not 0 <= fed <= ids.shape[1]:
         session.ids_offset, session.output_ids = session.position, None
     elif session.ids_offset:
         # transformers takes either all the ids, or only those that it is to feed; the first ones are unknown.
         session.ids_offset, session.output_ids = session.position, ids[:, fed:]
     return session.output_ids if session.output_ids is not None and session.output_ids.numel() else None
+
+
+def _inferred_mask(ids: torch.Tensor, kwargs: dict[str, Any], *configs: Any) -> torch.Tensor | None:
+    """As transformers does for a first call: the pad token is padding, unless it also ends sequences."""
+
+    def setting(name: str) -> Any:
+        values = [kwargs.get(name), *(getattr(config, name, None) for config in configs)]
+        return next((value for value in values if value is not None), None)
+
+    pad, ends = setting("pad_token_id"), setting("eos_token_id")
+    return None if pad is None or (ends is not None and pad in torch.as_tensor(ends).flatten()) else (ids != pad).long()
 
 
 def _whole_mask(session: InferenceSession, ids: torch.Tensor, new: int, given: torch.Tensor | None) -> torch.Tensor:
@@ -117,10 +141,10 @@ def _whole_mask(session: InferenceSession, ids: torch.Tensor, new: int, given: t
     if given is not None and given.shape not in ((len(ids), new), (len(ids), total)):
         raise InvalidRequestError(f"attention_mask must have the shape [{len(ids)}, {new}], not {list(given.shape)}")
     mask = torch.ones(len(ids), total, dtype=torch.long, device=ids.device)
-    if given is not None:
-        mask[:, total - given.shape[1] :] = given
     if session.position:
         mask[:, : session.position] = session.attention_mask()
+    if given is not None:
+        mask[:, total - given.shape[1] :] &= given.to(mask)
     return mask
 
 

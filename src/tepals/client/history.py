@@ -73,10 +73,6 @@ class History:
         elif (last := self._chunks[-1]).end > position:
             self._chunks[-1] = last.between(0, position - last.position)
 
-    def mask(self) -> torch.Tensor:
-        """[rows, positions]: 0 where the session holds padding."""
-        return torch.cat([_mask(chunk) for chunk in self._settled(())], 1)
-
     def compact(self, blocks: Collection[int]) -> list[Chunk]:
         """Rewrites the log as few chunks with no reorderings, which keep only the states that enter `blocks`."""
         known = [block for block in blocks if all(block in chunk.states for chunk in self._chunks)]
@@ -100,11 +96,6 @@ class History:
         return reversed(settled)
 
 
-def _mask(chunk: Chunk) -> torch.Tensor:
-    inputs = chunk.inputs
-    return torch.ones(inputs.rows, inputs.length, dtype=torch.uint8) if inputs.mask is None else inputs.mask
-
-
 def _position_ids(chunk: Chunk) -> torch.Tensor:
     given = chunk.inputs.position_ids
     return torch.arange(chunk.position, chunk.end).expand(chunk.inputs.rows, -1) if given is None else given
@@ -114,5 +105,5 @@ def _joined(chunks: Sequence[Chunk]) -> Chunk:
     states = {block: torch.cat([chunk.states[block] for chunk in chunks], 1) for block in chunks[0].states}
     inputs = Inputs(states[min(states)], position_ids=torch.cat([_position_ids(chunk) for chunk in chunks], 1))
     if any(chunk.inputs.mask is not None for chunk in chunks):
-        inputs = replace(inputs, mask=torch.cat([_mask(chunk) for chunk in chunks], 1))
+        inputs = replace(inputs, mask=torch.cat([chunk.inputs.attended() for chunk in chunks], 1).to(torch.uint8))
     return Chunk(chunks[0].position, inputs, states)

@@ -43,7 +43,7 @@ class Hop:
         self.span, self.peer, self._link, self._wake = span, span.peer_id, link, wake
         self.flights: dict[Chunk, Flight] = {}  # oldest first
         self.fault: tuple[Fault, str] | None = None
-        self.queued = False  # the server has said that it waits for pages
+        self.queued = False  # the server has said that the oldest flight waits for pages
         self.missed = False  # the server has said that a forwarded step did not arrive
         self.exposed = False  # another server knows the key, and so can feed it
         self.answered_at = 0.0
@@ -97,7 +97,10 @@ class Hop:
         if flight.due_since is None:
             flight.due_since = now
         elif now - flight.due_since > request_timeout:
-            self.fail(Fault.BUSY, f"it held a step for {request_timeout:g} s (see request_timeout)")
+            self.fail(
+                Fault.BUSY if self.queued else Fault.FAILED,
+                f"it held a step for {request_timeout:g} s (see request_timeout)",
+            )
         elif now - flight.due_since >= CHECK_SECONDS and flight.delivery is Delivery.FORWARDED and not flight.checked:
             flight.checked = True
             self._link.send(Check(self._key, flight.number))

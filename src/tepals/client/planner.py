@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from random import SystemRandom
 
@@ -10,6 +11,7 @@ from tepals.client.config import ClientConfig
 from tepals.client.view import SwarmView
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError, NetworkError, NoRouteError, PrecisionError
+from tepals.core.messages import Fault
 from tepals.core.records import ServerRecord
 from tepals.core.retry import Attempts
 from tepals.core.routing import ROUTERS, RemoteSpan
@@ -29,19 +31,21 @@ class Planner:
     settings: ClientConfig
     attempts: Attempts
     tokens: int = 0  # that the session needs in each server's cache
-    overflowed: set[str] = field(default_factory=set)  # servers that cannot hold this session's values
-    _warned: bool = False
+    unfit: dict[str, Fault] = field(default_factory=dict)  # servers that cannot run this session, though they work
+    lost: Counter[str] = field(default_factory=Counter)  # how often this step has lost each server
+    _warned: set[str] = field(default_factory=set)
 
     async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:
         """A route over `blocks` on which every server has taken a link."""
-        deadline = time.monotonic() + self.settings.route_timeout
         while True:
             if self._gaps(blocks, trusted=True):
-                await self._wait_for_servers(blocks, deadline)
+                await self._wait_for_servers(blocks)
             if self._gaps(blocks):
                 continue
-            candidates = [self.view.candidate(record, self.tokens) for record in self._usable()]
+            candidates = [self.view.candidate(record, self.tokens, self.lost[record.peer]) for record in self._usable()]
             route = ROUTERS[mode](candidates, blocks, _RANDOM)
+            if any(self.lost[span.peer_id] and not self.view.is_banned(span.peer_id) for span in route):
+                await asyncio.sleep(self.attempts.next_pause())
             links = await asyncio.gather(*(self._link(span) for span in route))
             if all(links):
                 return [(span, link) for span, link in zip(route, links, strict=True) if link]
@@ -50,21 +54,28 @@ class Planner:
         spare = [record for record in self._usable(trusted=True) if not self.view.is_busy(record.peer)]
         return not blocks.gaps(record.blocks for record in spare if record.free_tokens >= self.tokens)
 
+    def warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            logger.warning("%s", warning)
+
     def _usable(self, trusted: bool = False) -> list[ServerRecord]:
         return [
             record
             for record in self.view.records(self.settings)
             if record.cache_tokens >= self.tokens
-            and record.peer not in self.overflowed
+            and record.peer not in self.unfit
             and not (trusted and self.view.is_banned(record.peer))
         ]
 
     def _gaps(self, blocks: Blocks, trusted: bool = False) -> list[Blocks]:
         return blocks.gaps(record.blocks for record in self._usable(trusted))
 
-    async def _wait_for_servers(self, blocks: Blocks, deadline: float) -> None:
+    async def _wait_for_servers(self, blocks: Blocks) -> None:
         """One round of waiting. After it, banned servers get another chance at blocks that nobody else holds."""
-        retrying = self.attempts.pauses > 0
+        retrying = self.attempts.starved_since is not None
+        self.attempts.starved_since = self.attempts.starved_since or time.monotonic()
+        deadline = self.attempts.starved_since + self.settings.route_timeout
         await asyncio.sleep(min(self.attempts.next_pause(), max(0.0, deadline - time.monotonic())))
         await self.view.refresh(lambda: not self._gaps(blocks, trusted=True))
         self._refuse_if_hopeless(blocks)
@@ -81,11 +92,7 @@ class Planner:
             ]
             cure = f"Start one with `tepals serve MODEL --block_indices {missing[0]}`"
             raise NoRouteError(" ".join(filter(None, [*parts, cure])), missing)
-        if not self._warned:
-            self._warned = True
-            logger.warning(
-                "%s; waiting up to %g s. %s", problem, self.settings.route_timeout, self.view.hint(self.settings)
-            )
+        self.warn_once(f"{problem}; waiting up to {self.settings.route_timeout:g} s. {self.view.hint(self.settings)}")
 
     def _refuse_if_hopeless(self, blocks: Blocks) -> None:
         """Waiting does not help when the blocks are served, but not in a way that this session can use."""
@@ -94,7 +101,10 @@ class Planner:
             if gap.gaps(record.blocks for record in records):
                 continue
             holders = [record for record in records if record.start < gap.end and gap.start < record.end]
-            if any(record.peer in self.overflowed for record in holders):
+            faults = {self.unfit.get(record.peer) for record in holders}
+            if Fault.INVALID in faults:
+                raise InvalidRequestError(f"Every server of blocks {gap} refuses this step: {self.attempts.last_fault}")
+            if Fault.OVERFLOW in faults:
                 dtypes = ", ".join(sorted({record.dtype for record in holders}))
                 raise PrecisionError(
                     f"No server of blocks {gap} (which run in {dtypes}) can represent this session's values: "

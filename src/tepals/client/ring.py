@@ -7,6 +7,7 @@ hop's first block are known. A new hop is simply one that has the whole history 
 import asyncio
 import itertools
 import logging
+import math
 import sys
 import time
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from tepals.client.hop import CHECK_SECONDS, Delivery, Hop
 from tepals.client.planner import Planner, describe
 from tepals.client.view import SwarmView
 from tepals.core.blocks import Blocks
-from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.messages import Fault
 from tepals.core.pages import pages_for
@@ -26,6 +26,8 @@ from tepals.core.routing import RemoteSpan
 from tepals.core.text import short_peer
 
 logger = logging.getLogger(__name__)
+
+_QUIET_WAIT_SECONDS = 5.0
 
 
 def format_route(route: Sequence[RemoteSpan]) -> str:
@@ -39,7 +41,7 @@ class Ring:
         self.view, self._blocks = view, blocks
         self._born = time.time()
         self._hops: list[Hop] = []  # in block order
-        self._overflowed: set[str] = set()
+        self._unfit: dict[str, Fault] = {}
         self._news = asyncio.Event()
 
     @property
@@ -55,7 +57,7 @@ class Ring:
         """Returns when every chunk has its states at the end of the route. An error closes the ring."""
         began = time.monotonic()
         tokens = chunks[-1].inputs.rows * pages_for(chunks[-1].end) * PAGE_TOKENS
-        planner = Planner(self.view, settings, Attempts(settings, began), tokens, self._overflowed)
+        planner = Planner(self.view, settings, Attempts(settings, began), tokens, self._unfit)
         replay: list[Chunk] | None = None
         try:
             for hop in self._hops:
@@ -114,7 +116,7 @@ class Ring:
         disturbed = False
         for sender, hop in zip([None, *self._hops], self._hops, strict=False):
             if hop.fault and hop.fault[0] is Fault.INVALID and hop.exposed:
-                # The server before may have spoiled the step. Only a refusal of what we sent is the caller's mistake.
+                # The server before may have spoiled the step. Only a refusal of what we sent ourselves counts.
                 hop.fault, hop.missed = (Fault.BUSY, hop.fault[1]), True
             if hop.missed and sender is not None:
                 self.view.note_miss(sender.peer, hop.peer)
@@ -123,9 +125,11 @@ class Ring:
                 self.view.note_busy(hop.peer)
                 if planner.has_room_elsewhere(hop.span.blocks):
                     hop.fail(Fault.EVICTED, "its cache is full")
+                elif time.monotonic() - planner.attempts.began > _QUIET_WAIT_SECONDS:
+                    planner.warn_once(f"Waiting for room in the cache of {describe(hop.span)}")
             if (record := self.view.record(hop.peer)) and record.cache_tokens < planner.tokens:
                 hop.fail(Fault.EVICTED, "the session has outgrown its cache")
-            hop.missed = hop.queued = False
+            hop.missed = False
             if hop.fault:
                 self._blame(hop, *hop.fault, planner)
                 disturbed = True
@@ -136,12 +140,14 @@ class Ring:
 
     def _blame(self, hop: Hop, fault: Fault, reason: str, planner: Planner) -> None:
         description = f"{describe(hop.span)}: {reason}"
-        if fault is Fault.INVALID:
-            raise InvalidRequestError(f"A step was refused by {description}")
+        planner.lost[hop.peer] += 1
+        if hop.answered_at > (planner.attempts.starved_since or math.inf):
+            planner.attempts.starved_since = None
         if fault is Fault.FAILED:
             self.view.note_failure(hop.peer, planner.settings)
-        elif fault is Fault.OVERFLOW:
-            self._overflowed.add(hop.peer)
+        elif fault in (Fault.OVERFLOW, Fault.INVALID):
+            # The step has passed the client's own checks, so another server may well take it.
+            self._unfit[hop.peer] = fault
         else:
             self.view.note_busy(hop.peer)
         logger.log(logging.DEBUG if fault is Fault.EVICTED else logging.INFO, "Replacing %s", description)

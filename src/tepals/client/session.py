@@ -35,11 +35,12 @@ class InferenceSession:
             raise InvalidRequestError(f"max_length is {max_length}, but must be from 1 to the model's limit of {limit}")
         self.sequence_manager, self.max_length = sequence_manager, max_length
         self.blocks = Blocks(0, len(sequence_manager)) if blocks is None else blocks
-        self.output_ids: torch.Tensor | None = None
-        """The conversation so far, which `generate` continues."""
+        self._output_ids: torch.Tensor | None = None
+        self._ids_known_to = 0  # steps past this position fed something other than output_ids
         self.ids_offset = 0  # positions before the first of output_ids, fed as embeddings or by `step`
         self._history = History()
         self._position = self._rows = 0
+        self._mask: torch.Tensor | None = None  # None until there is padding
         self._order: tuple[int, ...] | None = None  # a reordering that the servers have yet to hear of
         self._ring: Ring | None = None
         self._leave_ring: Callable[[], object] = lambda: None
@@ -63,12 +64,24 @@ class InferenceSession:
     @position.setter
     def position(self, position: int) -> None:
         with self._lock:
+            known_to = self._ids_known_to
             self.rewind(position)
-            kept = max(0, position - self.ids_offset)
-            # One token past the position is usual: `generate` has chosen it, but not yet fed it.
-            if self.output_ids is not None and self.output_ids.shape[1] > kept + 1:
-                self.output_ids = self.output_ids[:, :kept]
+            if self._output_ids is not None and position < known_to:
+                self._output_ids = self._output_ids[:, : max(0, position - self.ids_offset)]
             self.ids_offset = min(self.ids_offset, position)
+
+    @property
+    def output_ids(self) -> torch.Tensor | None:
+        """The conversation so far, which `generate` continues. Its last token has been chosen, but not yet fed."""
+        return self._output_ids
+
+    @output_ids.setter
+    def output_ids(self, ids: torch.Tensor | None) -> None:
+        self._output_ids, self._ids_known_to = ids, self._position
+
+    @property
+    def follows_output_ids(self) -> bool:
+        return self._position <= self._ids_known_to
 
     @property
     def rows(self) -> int:
@@ -95,7 +108,7 @@ class InferenceSession:
         are [batch, length], for this step's tokens.
         """
         with self._lock:
-            order = self._order if hypo_ids is None or not hypo_ids.numel() else self._reordered(hypo_ids)
+            order = self._order if hypo_ids is None else self._reordered(torch.as_tensor(hypo_ids))
             chunks = self._chunks(gather_inputs(inputs, attention_mask, position_ids, prompts), order)
             if not chunks:
                 self._order = order
@@ -122,9 +135,9 @@ class InferenceSession:
             if not 0 <= _whole_number("position", position) <= self._position:
                 raise InvalidRequestError(f"position is {position}, but can only move back, from {self._position} to 0")
             self._history.rewind(position)
-            self._position = int(position)
+            self._position, self._ids_known_to = int(position), min(self._ids_known_to, position)
             if position == 0:
-                self._order = None
+                self._order = self._mask = None
 
     def reorder(self, rows: torch.Tensor) -> None:
         """Makes row i a copy of row `rows[i]`, as of the next step."""
@@ -132,24 +145,20 @@ class InferenceSession:
             self._order = self._reordered(rows)
 
     def attention_mask(self) -> torch.Tensor:
-        """[rows, position]: 0 where the session holds padding."""
+        """[rows, position]: False where the session holds padding."""
         with self._lock:
-            self._check_open()
-            mask = self._history.mask()
-            return mask if self._order is None else mask[list(self._order)]
+            if self._mask is None:
+                return torch.ones(self.rows, self._position, dtype=torch.bool)
+            return self._mask[slice(None) if self._order is None else list(self._order), : self._position]
 
     def assume(self, inputs: Inputs) -> None:
         """Logs a step that was computed elsewhere. If the session is ever continued, the servers compute it again."""
         with self._lock:
             self._commit([Chunk(self._position, inputs, {self.blocks.start: inputs.hidden})])
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise InvalidRequestError("This session is closed. Open another with inference_session()")
-
     def _reordered(self, rows: torch.Tensor) -> tuple[int, ...] | None:
-        if self._position == 0:
-            return None
+        if self._position == 0 or not rows.numel():  # Petals' programs pass an empty tensor for none
+            return self._order
         if (
             rows.ndim != 1
             or rows.dtype not in (torch.int32, torch.int64)
@@ -159,7 +168,8 @@ class InferenceSession:
         return compose(self._order, rows.tolist())
 
     def _chunks(self, inputs: Inputs, order: tuple[int, ...] | None) -> list[Chunk]:
-        self._check_open()
+        if self._closed:
+            raise InvalidRequestError("This session is closed. Open another with inference_session()")
         inputs.check(self.sequence_manager.config, self.blocks, self._position)
         if self.max_length is not None and self._position + inputs.length > self.max_length:
             raise InvalidRequestError(
@@ -186,6 +196,10 @@ class InferenceSession:
         self._last_route = self._ring.route
 
     def _commit(self, chunks: Sequence[Chunk]) -> None:
+        if self._mask is not None or any(chunk.inputs.mask is not None for chunk in chunks):
+            self._order = chunks[0].order
+            earlier = [self.attention_mask()] if self._position else []
+            self._mask = torch.cat([*earlier, *(chunk.inputs.attended() for chunk in chunks)], 1)
         self._history.append(chunks)
         self._position, self._rows, self._order = chunks[-1].end, chunks[-1].inputs.rows, None
 

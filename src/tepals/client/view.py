@@ -69,10 +69,11 @@ class SwarmView:
         records = (server.record for server in self._servers.values())
         return [record for record in records if record.serves(self.model, prefix, now) and settings.admits(record.peer)]
 
-    def candidate(self, record: ServerRecord, tokens: int) -> Candidate:
+    def candidate(self, record: ServerRecord, tokens: int, lost: int) -> Candidate:
+        """For a step that needs `tokens` of cache, and has lost this server `lost` times."""
         server, now = self._servers[record.peer], time.time()
         wait = _BAN_PENALTY * server.ban.failures * self.is_banned(record.peer)
-        wait += _BUSY_PENALTY * (self.is_busy(record.peer) or record.free_tokens < tokens)
+        wait += _BUSY_PENALTY * (lost + (self.is_busy(record.peer) or record.free_tokens < tokens))
         if now - server.timed_at < _MEMORY_SECONDS:
             block_seconds = server.block_seconds
         else:
@@ -148,7 +149,7 @@ class SwarmView:
 
     def _on_record(self, record: ServerRecord) -> None:
         server = self._servers.setdefault(record.peer, _Server(record))
-        if record.expires > server.record.expires:
+        if record.issued > server.record.issued:
             server.record = record
 
     async def _probe(self, server: _Server, settings: ClientConfig) -> None:

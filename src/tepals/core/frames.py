@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from tepals.core.errors import ProtocolError
-from tepals.core.limits import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
+from tepals.core.limits import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_TENSORS
 from tepals.core.messages import KINDS, Message
 
 MAGIC = b"TP"
@@ -33,7 +33,7 @@ class Frame(NamedTuple):
 
 
 _Shape = Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=MAX_PAYLOAD_BYTES)], ...], msgspec.Meta(max_length=8)]
-_Specs = list[tuple[str, str, _Shape]]
+_Specs = Annotated[list[tuple[str, str, _Shape]], msgspec.Meta(max_length=MAX_TENSORS)]
 _KIND_OF = {message: kind for kind, message in KINDS.items()}
 _DECODERS: dict[int, msgspec.msgpack.Decoder[Any]] = {
     kind: msgspec.msgpack.Decoder(tuple[message, _Specs])  # type: ignore[valid-type]

@@ -2,8 +2,10 @@
 
 MAX_HEADER_BYTES = 64 << 10
 MAX_PAYLOAD_BYTES = 64 << 20
+MAX_TENSORS = 16  # in a frame
 MAX_UNSENT_BYTES = 256 << 20  # a server hangs up on a peer that leaves this much unread
 MAX_QUEUED_BYTES = 256 << 20  # of one client's steps that wait for a server's worker
+MAX_TOTAL_QUEUED_BYTES = 1 << 30  # of all clients' steps
 
 MAX_ROWS = 256
 MAX_HOPS = 256

@@ -35,12 +35,13 @@ class Attempts:
     faults: int = 0
     pauses: int = 0
     last_fault: str = ""
+    starved_since: float | None = None  # when some blocks were first found to have no working server
 
     def count(self, fault: Fault, description: str, now: float) -> None:
         """Notes a lost hop, and raises if it is one too many."""
         self.last_fault = description
-        # Taking turns at a full cache is normal, for as long as a step may take.
-        if fault is Fault.EVICTED and now - self.began < self.policy.request_timeout:
+        # Taking turns at a full server is normal, for as long as a step may take.
+        if fault in (Fault.EVICTED, Fault.BUSY) and now - self.began < self.policy.request_timeout:
             return
         self.faults += 1
         if self.policy.max_retries is not None and self.faults > self.policy.max_retries:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
 
 
@@ -33,4 +34,9 @@ class PagePool:
                 paged.index_copy_(0, targets, paged.index_select(0, sources))
 
     def _allocate(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.empty((self.pages * PAGE_TOKENS, *like.shape[1:]), dtype=like.dtype, device=self.device)
+        try:
+            return torch.empty((self.pages * PAGE_TOKENS, *like.shape[1:]), dtype=like.dtype, device=self.device)
+        except RuntimeError:
+            raise InvalidRequestError(
+                f"A cache of {self.pages * PAGE_TOKENS} tokens does not fit on {self.device}. Lower --attn_cache_tokens"
+            ) from None

@@ -45,6 +45,14 @@ class Inputs:
     def encode(self) -> dict[str, RawTensor]:
         return {name: encode(tensor) for name in _NAMES if (tensor := getattr(self, name)) is not None}
 
+    def attended(self) -> torch.Tensor:
+        """[rows, length]: False for padding."""
+        return torch.ones(self.rows, self.length, dtype=torch.bool) if self.mask is None else self.mask != 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for name in _NAMES if (tensor := getattr(self, name)) is not None)
+
     def between(self, start: int, end: int) -> "Inputs":
         """Positions `start:end` of the step."""
         if start == 0 and end >= self.length:

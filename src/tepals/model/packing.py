@@ -69,7 +69,8 @@ class PackedBatch:
         writes = [slot for segment in self._segments for slot in _written_slots(segment)]
         self._writes = torch.tensor(writes).to(self._device)
         pool.copy_pages([copy for segment in segments for copy in segment.copies])
-        pool.attended.index_copy_(0, self._writes, _join([_attended(part) for part in self._segments]).to(self._device))
+        attended = _join([part.inputs.attended().flatten() for part in self._segments])
+        pool.attended.index_copy_(0, self._writes, attended.to(self._device))
 
         classes = [list(group) for _, group in itertools.groupby(self._segments, lambda part: part.shape_class)]
         self._reads = _contiguous(segments) or _join([_read_slots(members) for members in classes]).to(self._device)
@@ -139,13 +140,6 @@ def _position_ids(segment: Segment) -> torch.Tensor:
     given = segment.inputs.position_ids
     return (
         torch.tensor([*range(segment.position, segment.end)] * len(segment.table)) if given is None else given.flatten()
-    )
-
-
-def _attended(segment: Segment) -> torch.Tensor:
-    inputs = segment.inputs
-    return (
-        torch.ones(inputs.rows * inputs.length, dtype=torch.bool) if inputs.mask is None else inputs.mask.flatten() != 0
     )
 
 

@@ -107,6 +107,8 @@ class Dialer:
             dial.set_result(str(error))
         finally:
             del self._dials[peer]
+            if not dial.done():
+                dial.set_result("the dial was abandoned")
 
 
 async def _close_when_idle(link: ServerLink) -> None:

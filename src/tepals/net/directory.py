@@ -70,13 +70,14 @@ class RecordStorage(DHTLocalStorage):  # type: ignore[misc]
         return subkey is not None and self.store_subkey(key, subkey, value, expiration_time)
 
     def store_subkey(self, key: Any, subkey: object, value: bytes, expiration_time: float) -> bool:
-        if _verified(key, subkey, value, expiration_time) is None:
+        if (record := _verified(key, subkey, value, expiration_time)) is None:
             return False
         if bucket := self.get(key):
             if held := bucket.value.get(subkey):
-                # The stock storage refuses a stale record too, but then drops the newer one at the older's expiry.
-                if held.expiration_time >= expiration_time:
+                # The stock storage goes by expiry, and drops a newer record when a stale one would have expired.
+                if (held_record := _unseal(held.value)) and held_record.issued >= record.issued:
                     return True
+                del bucket.value[subkey]
             elif sum(len(other.value) for _, other in bucket.value.items()) + len(value) > MAX_BUCKET_BYTES:
                 return False
         return bool(super().store_subkey(key, subkey, value, expiration_time))

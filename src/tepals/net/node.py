@@ -83,7 +83,7 @@ class Node:
         """The newest record of every server in the swarm."""
         found: list[ServerRecord] = []
         await self.read_directory(found.append)
-        return list({record.peer: record for record in sorted(found, key=lambda record: record.expires)}.values())
+        return list({record.peer: record for record in sorted(found, key=lambda record: record.issued)}.values())
 
     async def _ready(self) -> None:
         with suppress(TimeoutError):

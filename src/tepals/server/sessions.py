@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import PreTrainedConfig
@@ -14,7 +15,6 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import Frame, RawTensor
 from tepals.core.messages import Check, Close, Fault, Missed, Open, Output, Queued, Refusal, SessionMessage, Step
 from tepals.core.scheduler import Job, Scheduler, Session, Share
-from tepals.model.codec import encode
 from tepals.model.inputs import Inputs, is_finite
 from tepals.model.packing import Segment
 from tepals.net.dialer import Dialer
@@ -29,7 +29,6 @@ class Request:
 
     step: Step
     inputs: Inputs
-    tensors: dict[str, RawTensor]
     arrived_at: float
     outputs: list[torch.Tensor] = field(default_factory=list)
 
@@ -38,6 +37,7 @@ class Request:
 class _Owner:
     link: Link
     padded: bool = False
+    queued_bytes: int = 0
 
 
 class Sessions:
@@ -51,6 +51,7 @@ class Sessions:
         self._links: set[Link] = set()
         self._owners: dict[Session[Request], _Owner] = {}
         self._by_peer: defaultdict[str, set[Session[Request]]] = defaultdict(set)
+        self._queued_bytes = 0
 
     async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
@@ -103,15 +104,15 @@ class Sessions:
         request.outputs.append(output)
         if not self.scheduler.record(share, time.monotonic()):
             return
-        hidden = {"hidden": encode(torch.cat(request.outputs, 1) if len(request.outputs) > 1 else output)}
-        step = request.step
+        self._count_queued(session, -request.inputs.nbytes)
+        hidden = torch.cat(request.outputs, 1) if len(request.outputs) > 1 else output
+        step, tensors = request.step, replace(request.inputs, hidden=hidden, prompts=None).encode()
         if step.onward:
             # This is best effort: the client has the same output, and carries it if it does not arrive.
             target = step.onward[0]
             onward = Step(target.session, target.number, step.position, step.order, step.onward[1:])
-            tensors = {name: raw for name, raw in request.tensors.items() if name != "prompts"} | hidden
             self._dialer.when_linked(target.peer, lambda link: link.send(onward, tensors))
-        owner.link.send(Output(session.key, step.number), hidden)
+        owner.link.send(Output(session.key, step.number), {"hidden": tensors["hidden"]})
 
     def _segment(self, share: Share[Request]) -> Segment:
         job, owner = share.job, self._owners[share.session]
@@ -130,7 +131,7 @@ class Sessions:
             if isinstance(message, Open):
                 self._open(link, message)
         elif isinstance(message, Step):
-            self._submit(session, message, dict(frame.tensors))
+            self._submit(session, message, frame.tensors)
         elif link is not self._owners[session].link:
             return
         elif isinstance(message, Check) and not session.has_seen(message.number):
@@ -151,30 +152,33 @@ class Sessions:
             self._owners[session] = _Owner(link)
             self._by_peer[link.peer].add(session)
 
-    def _submit(self, session: Session[Request], step: Step, tensors: dict[str, RawTensor]) -> None:
+    def _submit(self, session: Session[Request], step: Step, tensors: Mapping[str, RawTensor]) -> None:
         if session.has_seen(step.number):
             return
-        if self._queued_bytes(self._owners[session].link.peer) > limits.MAX_QUEUED_BYTES:
-            self.refuse(session, Fault.BUSY, f"a peer may have {limits.MAX_QUEUED_BYTES >> 20} MiB of steps waiting")
+        peers_bytes = sum(self._owners[own].queued_bytes for own in self._by_peer[self._owners[session].link.peer])
+        if peers_bytes > limits.MAX_QUEUED_BYTES or self._queued_bytes > limits.MAX_TOTAL_QUEUED_BYTES:
+            self.refuse(session, Fault.BUSY, "too many steps are waiting")
             return
         try:
             inputs = Inputs.decode(tensors)
             inputs.check(self._config, session.blocks, step.position)
             if inputs.length == 0:
                 raise InvalidRequestError("A step has no tokens")
-            request = Request(step, inputs, tensors, time.monotonic())
+            request = Request(step, inputs, time.monotonic())
             self.scheduler.submit(
                 session, step.number, Job(step.position, inputs.rows, inputs.length, step.order, request)
             )
+            self._count_queued(session, inputs.nbytes)
         except InvalidRequestError as error:
             self.refuse(session, Fault.INVALID, str(error))
         self.changed.set()
 
-    def _queued_bytes(self, peer: str) -> int:
-        jobs = (job for session in self._by_peer[peer] for job in session.jobs.values())
-        return sum(len(raw.data) for job in jobs for raw in job.payload.tensors.values())
+    def _count_queued(self, session: Session[Request], nbytes: int) -> None:
+        self._owners[session].queued_bytes += nbytes
+        self._queued_bytes += nbytes
 
     def _close(self, session: Session[Request]) -> None:
+        self._count_queued(session, -self._owners[session].queued_bytes)
         peer = self._owners.pop(session).link.peer
         self._by_peer[peer].remove(session)
         if not self._by_peer[peer]:
