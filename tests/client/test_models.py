@@ -109,6 +109,7 @@ def test_even_padded_positions_score_as_they_do_locally(pair, side):
     assert_close(remote(ids, attention_mask=mask).logits, local(ids, attention_mask=mask).logits)
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("use_cache", [None, True])
 def test_the_returned_cache_continues_the_sequence(pair, use_cache):
     remote, local = pair

@@ -3,7 +3,7 @@ import torch
 
 from tepals.core.blocks import Blocks
 from tepals.core.pages import pages_for
-from tepals.model import fused
+from tepals.model import fused, tuning
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.inputs import Inputs
 from tepals.model.packing import Segment
@@ -64,6 +64,12 @@ def test_16_bit_spans_are_as_close_as_their_precision_allows(request, family, dt
 def test_a_span_holds_only_its_own_blocks(gpt2):
     names = [name for name, _ in load(gpt2, tuned=False).stack.named_parameters()]
     assert {name.rpartition(".h.")[2].partition(".")[0] for name in names} == {"2", "3", "4", "5"}
+
+
+def test_an_ill_conditioned_family_keeps_transformers_arithmetic_in_float32(gpt2, monkeypatch):
+    monkeypatch.setattr(tuning, "remembered", lambda *_: "transposed")
+    assert load(gpt2).path == "stock layers on plain kernels"
+    assert load(gpt2, torch.bfloat16).path == "stock layers on transposed kernels"
 
 
 def test_a_fast_path_that_differs_from_transformers_is_not_used(llama, monkeypatch, caplog):

@@ -15,11 +15,12 @@ class Family:
     layers: str = "layers"
     final_norm: str = "norm"
     fusable: bool = False  # its blocks have the layout that fused.py computes
+    ill_conditioned: bool = False  # summing in another order moves float32 logits by more than 1e-3
 
 
 FAMILIES = {
     "llama": Family(fusable=True),
-    "gpt2": Family(layers="h", final_norm="ln_f"),
+    "gpt2": Family(layers="h", final_norm="ln_f", ill_conditioned=True),
 }
 
 

@@ -87,9 +87,11 @@ def _load_and_probe(checkpoint: Checkpoint, settings: SpanSettings, tuned: bool)
     hidden = hidden.to(settings.dtype)
     expected = stock.reference(hidden.to(settings.device), blocks).cpu().float()
 
-    fused = tuned and family_of(config.model_type).fusable
+    family = family_of(config.model_type)
+    fused = tuned and family.fusable
+    raced = tuned and not (family.ill_conditioned and settings.dtype == torch.float32)
     stack = FusedBlocks(stock, blocks) if fused else stock
-    kernels = " and ".join(tune(stack, checkpoint.fingerprint, BLOCK_WORKLOAD)) if tuned else "plain"
+    kernels = " and ".join(tune(stack, checkpoint.fingerprint, BLOCK_WORKLOAD)) if raced else "plain"
     span = Span(config, settings, stack, f"{'fused' if fused else 'stock'} layers on {kernels} kernels")
 
     steps = [(0, _PROBE_TOKENS - 1), (_PROBE_TOKENS - 1, _PROBE_TOKENS)]
