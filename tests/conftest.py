@@ -17,8 +17,9 @@ settings.load_profile("tepals")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_memo(tmp_path_factory):
+def _own_folders(tmp_path_factory):
     os.environ["TEPALS_CACHE"] = str(tmp_path_factory.mktemp("memo"))
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(scope="session")

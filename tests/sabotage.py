@@ -1,6 +1,7 @@
 """Ways to make a real server misbehave. Each runs in the server's process, before it starts."""
 
 import asyncio
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tepals.core.scheduler import Scheduler
 from tepals.model.codec import decode, encode
 from tepals.model.span import Span
 from tepals.net.link import Link
+from tepals.server import server
 
 POISON = 1234.5
 
@@ -54,6 +56,21 @@ def gated(gate):
 
     submit = Scheduler.submit
     Scheduler.submit = lambda *args: (submit(*args), print("step queued", flush=True))
+
+
+def loads_slowly(gate):
+    load = server.load_span
+
+    def wrapped(*args):
+        while Path(gate).exists():
+            time.sleep(0.01)
+        return load(*args)
+
+    server.load_span = wrapped
+
+
+def clock_ahead(seconds):
+    sys.modules["hivemind.dht.protocol"].get_dht_time = lambda: time.time() + seconds
 
 
 def never_forwards():

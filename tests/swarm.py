@@ -66,6 +66,11 @@ def _child(log, target, args, sabotage):
     target(*args)
 
 
+def _command(home, words):
+    os.environ["XDG_DATA_HOME"] = str(home)
+    main(words)
+
+
 class Peer:
     def __init__(self, log, target, args, sabotage=None):
         self.log_path, self.killed = log, False
@@ -141,14 +146,16 @@ class Swarm:
         self.peers.append(Peer(self.folder / f"peer{len(self.peers)}.log", target, args, sabotage))
         return self.peers[-1]
 
-    def command(self, *words, sabotage=None):
-        return self.spawn(main, [str(word) for word in words], sabotage=sabotage)
+    def command(self, *words, sabotage=None, machine=None):
+        """Each peer is on a machine of its own, as far as its default identity goes."""
+        home = self.folder / (machine or f"machine{len(self.peers)}")
+        return self.spawn(_command, home, [str(word) for word in words], sabotage=sabotage)
 
-    def launch(self, model, blocks, *flags, sabotage=None):
+    def launch(self, model, blocks, *flags, **options):
         """A server that may still be loading. Later flags override earlier ones."""
         usual = ["--initial_peers", self.address, "--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
-        usual += ["--torch_dtype", "float32", "--device", "cpu", "--block_indices", blocks]
-        return self.command("serve", model, *usual, *flags, sabotage=sabotage)
+        usual += ["--torch_dtype", "float32", "--device", "cpu", *(["--block_indices", blocks] if blocks else [])]
+        return self.command("serve", model, *usual, *flags, **options)
 
     def serve(self, model, *spans, flags=(), sabotage=None):
         servers = [self.launch(model, span, *flags, sabotage=sabotage) for span in spans]

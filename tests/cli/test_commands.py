@@ -40,11 +40,15 @@ def test_flags_take_dashes_or_underscores():
         (["--initial_peers", "localhost:31337"], "not a multiaddr"),
         (["--host_maddrs", "/ip4/127.0.0.1/udp/0"], "Cannot start libp2p"),
         (["--identity_path", "/"], "identity file"),
+        (["--num_blocks", "3"], "Give only one"),
+        (["--public_ip", "127.0.0.1"], "needs --port"),
+        (["--expiration", "5"], "longer than --update_period"),
+        (["-c", "/no/such.yml"], "Cannot read /no/such.yml"),
         (["--quantum"], "--quantum"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_mistake_gets_one_line_and_no_announcement(swarm, llama, flags, cause):
+def test_w9_a_mistake_gets_one_line_and_no_announcement(swarm, llama, flags, cause):
     server = swarm.launch(llama, "0:8", *flags)
     assert server.exit_code() in (1, 2)
     (complaint,) = [line for line in server.log.splitlines() if " INFO " not in line]
@@ -57,6 +61,14 @@ def test_a_mistake_gets_one_line_and_no_announcement(swarm, llama, flags, cause)
 def test_a_missing_model_or_swarm_is_named(swarm, words, cause):
     server = swarm.command("serve", *words)
     assert server.exit_code() == 1 and cause in server.log and len(server.log.splitlines()) == 1
+
+
+def test_w9_a_busy_port_or_identity_is_named(swarm, llama):
+    port = swarm.address.split("/")[4]
+    (key,) = swarm.folder.glob("machine0/**/*.key")
+    for flags, cause in [(["--port", port], "already in use"), (["--identity_path", key], "Another process is using")]:
+        server = swarm.command("serve", llama, "--new_swarm", *flags)
+        assert server.exit_code() == 1 and cause in server.log.splitlines()[-1]
 
 
 def test_a_server_can_start_a_swarm_and_withdraws_when_stopped(swarm, llama, local):

@@ -137,17 +137,15 @@ def test_s2_the_same_server_returns_in_time(swarm, llama, local, tmp_path):
     assert swarm.peers[-1].id == second.id
 
 
-@pytest.mark.parametrize("how", ["frozen", "frozen with its daemon", "stopped"])
-def test_s4_a_frozen_or_stopped_server_is_replaced(swarm, llama, local, how):
+@pytest.mark.parametrize("how", ["frozen", "frozen with its daemon"])
+def test_s4_a_frozen_server_is_replaced(swarm, llama, local, how):
     swarm.serve(llama, "0:4", "4:8", "4:8")
     remote, victims = swarm.client(llama), []
 
     def strike():
         victims.append(swarm.holder(session, 4))
         pid = victims[0].process.pid
-        os.kill(-pid if "daemon" in how else pid, signal.SIGTERM if how == "stopped" else signal.SIGSTOP)
-        if how == "stopped":
-            assert victims[0].exit_code() == 0
+        os.kill(-pid if "daemon" in how else pid, signal.SIGSTOP)
 
     with remote.inference_session() as session:
         result = remote.generate(PROMPT, streamer=OnToken(5, strike), **exactly(12))

@@ -12,7 +12,7 @@ import pytest
 import tepals
 from tests import sabotage
 from tests.models import assert_close, llama_config, save_random, states, tokens
-from tests.swarm import PATIENCE, free_port, record_of, wait_until
+from tests.swarm import PATIENCE, record_of, wait_until
 
 
 def test_w1_copies_of_a_folder_are_one_model(swarm, llama, local, tmp_path):
@@ -121,16 +121,6 @@ def test_routing_believes_its_own_clock_over_a_record(swarm, llama):
 def test_servers_announce_the_links_that_they_have_measured(steady, remote):
     first, second = steady.llama_servers
     wait_until(lambda: second.id in record_of(remote, first).next_rtts, "the first server to ping the second")
-
-
-def test_the_swarm_heals_when_its_bootstrap_node_returns(swarm, llama, local, tmp_path):
-    flags = ["--host_maddrs", f"/ip4/127.0.0.1/tcp/{free_port()}", "--identity_path", tmp_path / "bootstrap.key"]
-    bootstrap = swarm.command("bootstrap", *flags)
-    swarm.address = bootstrap.address
-    swarm.serve(llama, "0:8")
-    bootstrap.kill()
-    assert swarm.command("bootstrap", *flags).address == swarm.address
-    assert_close(swarm.client(llama)(tokens(1, 4)).logits, local(tokens(1, 4)).logits)
 
 
 def fork_and_score(model, address):

@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> int:
     from tepals.net.node import Node
 
     async def live() -> None:
-        async with Node(options.node_config(args, must_join=False)) as node:
+        async with Node(options.node_config(args, "bootstrap", must_join=False)) as node:
             lines = [f"  --initial_peers {address}" for address in await node.addresses()]
             print("The bootstrap node is running. Servers and clients join with:", *lines, sep="\n", flush=True)
             await asyncio.Event().wait()

@@ -5,15 +5,17 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run_until_stopped(work: Coroutine[Any, Any, None], *, exit_with_stdin: bool) -> int:
-    """A signal cancels `work`, which then cleans up. So does the end of standard input, if a parent holds it."""
+def run_until_stopped(
+    work: Coroutine[Any, Any, None], drain: Callable[[], bool] = lambda: False, *, exit_with_stdin: bool
+) -> int:
+    """A signal cancels `work`, unless `drain` can end it gently. So does the end of an input that a parent holds."""
 
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
@@ -25,7 +27,7 @@ def run_until_stopped(work: Coroutine[Any, Any, None], *, exit_with_stdin: bool)
 
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
-                loop.add_signal_handler(number, task.cancel)
+                loop.add_signal_handler(number, lambda: drain() or task.cancel())
         if exit_with_stdin:
             threading.Thread(target=watch_stdin, daemon=True).start()
         with suppress(asyncio.CancelledError):

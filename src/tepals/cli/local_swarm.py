@@ -70,22 +70,16 @@ class LocalSwarm:
 
     def start_server(self, model: str, blocks: Blocks, *flags: str) -> Child:
         arguments = [model, "--block_indices", str(blocks), "--initial_peers", self.address, *flags]
+        arguments += ["--drain_timeout", "0"]  # the whole swarm stops at once, so sessions have nowhere to go
         return self._start(f"server of blocks {blocks}", "serve", *arguments)
 
     def _start(self, name: str, *arguments: str) -> Child:
         log = Path(self._folder.name, f"{len(self._children)}.log")
+        flags = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0", "--identity_path", str(log.with_suffix(".key"))]
         with log.open("wb") as output:
             # In a session of its own, Ctrl-C reaches only the parent. If the parent is killed, the pipe closes.
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "tepals",
-                    *arguments,
-                    "--host_maddrs",
-                    "/ip4/127.0.0.1/tcp/0",
-                    "--exit_with_stdin",
-                ],
+                [sys.executable, "-m", "tepals", *arguments, *flags, "--exit_with_stdin"],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

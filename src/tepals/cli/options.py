@@ -4,9 +4,14 @@ import argparse
 import math
 from collections.abc import Callable
 from dataclasses import fields
+from difflib import get_close_matches
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from platformdirs import user_data_path
+
+from tepals.cli.config_file import read_settings
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.records import MAX_NAME_LENGTH
@@ -19,7 +24,8 @@ if TYPE_CHECKING:
 Number = TypeVar("Number", int, float)
 
 DTYPES = ["auto", "float32", "bfloat16", "float16"]
-_EVERY_INTERFACE = "/ip4/0.0.0.0/tcp/0"
+_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_PEERS_A_MACHINE = 64
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,7 +36,37 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **kwargs)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        return super().parse_known_args(args and [_underscored(word) for word in args], namespace)
+        words = [_underscored(word) for word in args or ()]
+        parsed, rest = super().parse_known_args(words, namespace)
+        if "config" not in self._flags() or parsed.config is None:
+            return parsed, rest
+        try:
+            self.set_defaults(
+                **{name: self._setting(name, values) for name, values in read_settings(parsed.config).items() if values}
+            )
+        except (InvalidRequestError, argparse.ArgumentTypeError) as error:
+            self.error(str(error))
+        return super().parse_known_args(words)
+
+    def _flags(self) -> dict[str, argparse.Action]:
+        return {action.dest: action for action in self._actions if action.dest != "help"}
+
+    def _setting(self, name: str, values: list[str]) -> Any:
+        """A config file's value for a flag, which the command line may override."""
+        if (flag := self._flags().get(name)) is None or name == "config":
+            near = get_close_matches(name, self._flags(), 1)
+            raise InvalidRequestError(
+                f"the config file sets {name}, which is no flag" + "".join(f"; try {n}" for n in near)
+            )
+        if flag.nargs == "+":
+            return values
+        choices = _SWITCH if flag.nargs == 0 else flag.choices
+        value = " ".join(values).lower() if choices else " ".join(values)
+        if len(values) > 1 or (choices and value not in choices):
+            raise InvalidRequestError(
+                f"the config file sets {name} to {value!r}, but it takes one of {', '.join(choices or ['its values'])}"
+            )
+        return _SWITCH[value] if flag.nargs == 0 else value  # argparse converts and checks a default that is text
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {one_line(message)} (see {self.prog} --help)\n")
@@ -74,15 +110,15 @@ def add_peers(parser: argparse.ArgumentParser) -> None:
 
 
 def add_node(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-c", "--config", type=Path, metavar="FILE", help="a YAML file of flags, which the command line overrides")
     add_peers(parser)
-    parser.add_argument(
-        "--host_maddrs", nargs="+", metavar="ADDR", help=f"where to listen (default: {_EVERY_INTERFACE}, any port)"
-    )
-    parser.add_argument("--announce_maddrs", nargs="+", metavar="ADDR", help="where others reach it, if elsewhere")
-    parser.add_argument(
-        "--identity_path", type=Path, metavar="FILE", help="a key, created if absent, that keeps the peer id the same"
-    )
-    parser.add_argument("--exit_with_stdin", action="store_true", help=argparse.SUPPRESS)
+    add("--port", type=number(int, 0, 65535), metavar="N", help="the port to listen on (default: any free one)")
+    add("--public_ip", type=ip_address, metavar="IP", help="where others reach that port, if it is forwarded")
+    add("--host_maddrs", nargs="+", metavar="ADDR", help="where to listen, in full (default: every IPv4 interface)")
+    add("--announce_maddrs", nargs="+", metavar="ADDR", help="where others reach it, in full")
+    add("--identity_path", type=Path, metavar="FILE", help="its key, created if absent (default: in your data folder)")
+    add("--exit_with_stdin", action="store_true", help=argparse.SUPPRESS)
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +127,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cache_dir", metavar="DIR", help="where downloads are kept (default: the Hub's cache)")
 
 
-def node_config(args: argparse.Namespace, *, must_join: bool) -> "NodeConfig":
+def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "NodeConfig":
     from tepals.net.addresses import PEERS_VARIABLE, parse_addresses, parse_peers
     from tepals.net.node import NodeConfig
 
@@ -100,11 +136,22 @@ def node_config(args: argparse.Namespace, *, must_join: bool) -> "NodeConfig":
         raise InvalidRequestError(
             f"No swarm to join: give --initial_peers or set {PEERS_VARIABLE}, or start a swarm with --new_swarm"
         )
+    for short, full in ("port", "host_maddrs"), ("public_ip", "announce_maddrs"):
+        if getattr(args, short) and getattr(args, full):
+            raise InvalidRequestError(f"--{short} is short for --{full}. Give only one")
+    announced = parse_addresses(args.announce_maddrs or ())
+    if args.public_ip:
+        if not args.port:
+            raise InvalidRequestError("--public_ip needs --port: the port that is forwarded to this machine")
+        announced = [f"/ip{args.public_ip.version}/{args.public_ip}/tcp/{args.port}"]
+    interfaces = "/ip6/::" if args.public_ip and args.public_ip.version == 6 else "/ip4/0.0.0.0"
+    # Several peers on one machine each take the first identity that is free, and so get the same ones after a reboot.
+    own = (user_data_path("tepals") / "identities" / f"{role}-{slot}.key" for slot in range(_PEERS_A_MACHINE))
     return NodeConfig(
         initial_peers=tuple(peers),
-        host_maddrs=tuple(parse_addresses(args.host_maddrs or ()) or [_EVERY_INTERFACE]),
-        announce_maddrs=tuple(parse_addresses(args.announce_maddrs or ())),
-        identity_path=args.identity_path,
+        host_maddrs=tuple(parse_addresses(args.host_maddrs or ()) or [f"{interfaces}/tcp/{args.port or 0}"]),
+        announce_maddrs=tuple(announced),
+        identity_paths=(args.identity_path.expanduser(),) if args.identity_path else tuple(own),
     )
 
 

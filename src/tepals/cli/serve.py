@@ -1,11 +1,33 @@
 """Serve some of a model's blocks to a swarm."""
 
 import argparse
+import logging
 
 from tepals.cli import options
 from tepals.cli.lifetime import run_until_stopped
+from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import MAX_RECORD_SECONDS, PAGE_TOKENS
 from tepals.server.config import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+_PETALS_ONLY = ("num_handlers", "prefetch_batches", "sender_threads", "min_batch_size")
+
+# Each number's type, unit and meaning. Its default is ServerConfig's.
+_NUMBERS = {
+    "attn_cache_tokens": (options.number(int, PAGE_TOKENS, 1 << 26), "N", "the KV cache that all sessions share"),
+    "prefill_tokens": (options.number(int, 1), "N", "the most prompt tokens in one pass"),
+    "balance_quality": (
+        options.number(float, 0, 1),
+        "Q",
+        "move if a block has under Q of what it could; 0 never moves",
+    ),
+    "mean_balance_check_period": (options.number(float, 0.5), "SECONDS", "how often to consider moving"),
+    "update_period": (options.number(float, 0.5, MAX_RECORD_SECONDS / 3), "SECONDS", "how often to announce"),
+    "expiration": (options.number(float, 1, MAX_RECORD_SECONDS), "SECONDS", "a record's life (default: three periods)"),
+    "drain_timeout": (options.number(float, 0), "SECONDS", "how long sessions may go on before a stop or move"),
+    "stall_timeout": (options.number(float, 0.1), "SECONDS", "end all sessions if a pass takes this long"),
+}
 
 
 def _throughput(text: str) -> float | None:
@@ -14,8 +36,10 @@ def _throughput(text: str) -> float | None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default, add = ServerConfig(), parser.add_argument
-    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
-    add("--block_indices", type=options.block_range, metavar="A:B", help="blocks A to B-1 (default: all)")
+    add("model", metavar="MODEL", nargs="?", help="a name on the Hugging Face Hub, or a folder")
+    add("--block_indices", type=options.block_range, metavar="A:B", help="blocks A to B-1 (default: the weakest)")
+    add("--num_blocks", type=options.number(int, 1), metavar="N", help="how many to hold (default: as many as fit)")
+    add("--public_name", type=options.short_name, metavar="NAME", help="a name for others to see in its record")
     options.add_node(parser)
     add("--new_swarm", action="store_true", help="start a swarm, instead of joining one")
     add("--dht_prefix", type=options.short_name, metavar="NAME", help="serve only clients that give the same prefix")
@@ -28,37 +52,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="auto|N",
         help="the tokens/s through one block to announce (default: measured)",
     )
-    add(
-        "--attn_cache_tokens",
-        type=options.number(int, PAGE_TOKENS, 1 << 26),
-        metavar="N",
-        help=f"the size of the KV cache that all sessions share (default: {default.attn_cache_tokens})",
-    )
-    add(
-        "--prefill_tokens",
-        type=options.number(int, 1),
-        metavar="N",
-        help=f"the most prompt tokens in one pass (default: {default.prefill_tokens})",
-    )
-    add(
-        "--update_period",
-        type=options.number(float, 0.5, MAX_RECORD_SECONDS / 3),
-        metavar="SECONDS",
-        help=f"how often to announce (default: {default.update_period:g})",
-    )
-    add(
-        "--stall_timeout",
-        type=options.number(float, 0.1),
-        metavar="SECONDS",
-        help=f"end all sessions if a pass takes this long (default: {default.stall_timeout:g})",
-    )
+    for name, (kind, unit, meaning) in _NUMBERS.items():
+        usual = "" if getattr(default, name) is None else f" (default: {getattr(default, name):g})"
+        add(f"--{name}", type=kind, metavar=unit, help=meaning + usual)
     options.add_checkpoint(parser)
+    for name in _PETALS_ONLY:
+        add(f"--{name}", help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    node_config = options.node_config(args, must_join=not args.new_swarm)
+    if args.model is None:
+        raise InvalidRequestError("Name the model to serve: tepals serve MODEL, or `model: MODEL` in the config file")
+    for name in _PETALS_ONLY:
+        if getattr(args, name) is not None:
+            logger.info("--%s does nothing: a Tepals server is one process, and batches by itself", name)
+    config = ServerConfig(**options.given(args, ServerConfig))
+    node_config = options.node_config(args, "server", must_join=not args.new_swarm)
 
     from tepals.server.server import Server
 
-    server = Server(options.checkpoint(args), ServerConfig(**options.given(args, ServerConfig)), node_config)
-    return run_until_stopped(server.run(), exit_with_stdin=args.exit_with_stdin)
+    server = Server(options.checkpoint(args), config, node_config)
+    return run_until_stopped(server.run(), server.drain, exit_with_stdin=args.exit_with_stdin)

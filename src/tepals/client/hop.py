@@ -11,7 +11,7 @@ from tepals.client.history import Chunk
 from tepals.core.blocks import Blocks
 from tepals.core.frames import Frame
 from tepals.core.limits import STEP_WINDOW
-from tepals.core.messages import Check, Close, Fault, Missed, Open, Output, Queued, Refusal, Step, Target
+from tepals.core.messages import Check, Close, Fault, Leaving, Missed, Open, Output, Queued, Refusal, Step, Target
 from tepals.core.routing import RemoteSpan
 from tepals.core.text import one_line
 from tepals.model.codec import decode
@@ -44,6 +44,7 @@ class Hop:
         self.flights: dict[Chunk, Flight] = {}  # oldest first
         self.fault: tuple[Fault, str] | None = None
         self.queued = False  # the server has said that the oldest flight waits for pages
+        self.leaving = False  # the server is draining
         self.missed = False  # the server has said that a forwarded step did not arrive
         self.exposed = False  # another server knows the key, and so can feed it
         self.answered_at = 0.0
@@ -122,6 +123,8 @@ class Hop:
                 self.fail(Fault.parse(fault), one_line(reason))
             case Queued():
                 self.queued = True
+            case Leaving():
+                self.leaving = True
             case Missed():
                 self.missed = True
         self._wake()

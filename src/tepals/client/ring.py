@@ -121,6 +121,10 @@ class Ring:
             if hop.missed and sender is not None:
                 self.view.note_miss(sender.peer, hop.peer)
                 disturbed = True
+            if hop.leaving:
+                self.view.note_leaving(hop.peer, planner.settings)
+                if planner.has_room_elsewhere(hop.span.blocks):
+                    hop.fail(Fault.EVICTED, "it is draining")
             if hop.queued:
                 self.view.note_busy(hop.peer)
                 if planner.has_room_elsewhere(hop.span.blocks):
@@ -166,7 +170,8 @@ class Ring:
         """Every server's copy of its output tells the client when that hop was done."""
         previous = None
         for hop in self._hops:
-            self.view.note_success(hop.peer)
+            if not hop.leaving:
+                self.view.note_success(hop.peer)
             if timed:
                 self.view.note_step(hop.peer, previous, hop.answered_at - began, len(hop.span.blocks))
             previous, began = hop.peer, hop.answered_at

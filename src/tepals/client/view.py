@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tepals.client.config import ClientConfig
 from tepals.core.errors import NetworkError
-from tepals.core.records import JOINING, ServerRecord
+from tepals.core.records import CHOOSING, JOINING, ServerRecord
 from tepals.core.retry import Ban
 from tepals.core.routing import Candidate
 from tepals.core.text import one_line
@@ -54,9 +54,7 @@ class SwarmView:
         """
         if anew and self._reading is not None:
             await asyncio.wait([self._reading])
-        if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read())
-        reading = self._reading
+        reading = self._start_reading()
         while not reading.done() and not enough():
             await asyncio.wait([reading], timeout=0.02)
 
@@ -96,6 +94,12 @@ class SwarmView:
         if (server := self._servers.get(peer)) and time.time() - server.ban.since > settings.min_backoff:
             server.ban = server.ban.renewed(settings, time.time())
 
+    def note_leaving(self, peer: str, settings: ClientConfig) -> None:
+        """Avoids the server, and looks for spares that have come since the last reading."""
+        if peer in self._servers and not self.is_banned(peer):
+            self.note_failure(peer, settings)
+            self._start_reading()
+
     def note_busy(self, peer: str) -> None:
         if server := self._servers.get(peer):
             server.busy_until = time.time() + _BUSY_SECONDS
@@ -129,12 +133,17 @@ class SwarmView:
         others = sorted({one_line(record.model_name) for record in live if record.model != self.model})
         prefixes = sorted({one_line(record.prefix) for record in ours if record.prefix != prefix})
         hints = {
-            "A server is still loading.": any(record.state == JOINING for record in ours),
+            "A server is still loading.": any(record.state in (CHOOSING, JOINING) for record in ours),
             f"Some servers of this model have another dht_prefix: {prefixes[:5]}.": prefixes,
             "allowed_servers or blocked_servers rules some out.": any(not settings.admits(r.peer) for r in ours),
             f"Servers with other weights or another config are never used; they hold {others[:5]}.": others,
         }
         return " ".join(text for text, applies in hints.items() if applies)
+
+    def _start_reading(self) -> asyncio.Task[None]:
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read())
+        return self._reading
 
     async def _read(self) -> None:
         await self._node.read_directory(self._on_record)

@@ -90,6 +90,10 @@ class Queued(SessionMessage, frozen=True):
     """The session is waiting for pages."""
 
 
+class Leaving(SessionMessage, frozen=True):
+    """The server is draining: the session should move, if it has anywhere to go."""
+
+
 class Close(SessionMessage, frozen=True):
     """Ends a session and frees its pages."""
 
@@ -127,4 +131,5 @@ KINDS: dict[int, type[Message]] = {
     10: Queued,
     11: Close,
     12: Refusal,
+    13: Leaving,
 }

@@ -8,7 +8,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.limits import MAX_NEXT_SERVERS
 from tepals.core.messages import Boundary, Count, Finite, PeerId
 
-JOINING, ONLINE, OFFLINE = "joining", "online", "offline"
+CHOOSING, JOINING, ONLINE, OFFLINE = "choosing", "joining", "online", "offline"
 MAX_NAME_LENGTH = 96
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
@@ -22,6 +22,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     expires: Finite
     state: Name
     version: Name
+    public_name: Name = ""
 
     model: Name  # the fingerprint of the weights and config
     model_name: Name
@@ -30,6 +31,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
 
     start: Boundary
     end: Boundary
+    movable: bool = False  # it chose its span, and will move if the swarm needs it
     dtype: Name
     device: Name
 

@@ -52,6 +52,9 @@ class Session(Generic[Payload]):
     def rank(self) -> tuple[float, bytes]:
         return self.born, self.key
 
+    def is_idle(self, now: float) -> bool:
+        return self.next_number not in self.jobs and now - self.active_at > IDLE_SECONDS
+
     def has_seen(self, number: int) -> bool:
         return number < self.next_number or number in self.jobs
 
@@ -159,12 +162,9 @@ class Scheduler(Generic[Payload]):
         if short <= 0:
             return True
 
-        def idle(other: Session[Payload]) -> bool:
-            return other.next_number not in other.jobs and now - other.active_at > IDLE_SECONDS
-
-        weaker = [other for other in self.sessions.values() if other.rank > session.rank or idle(other)]
+        weaker = [other for other in self.sessions.values() if other.rank > session.rank or other.is_idle(now)]
         victims = []
-        for other in sorted(weaker, key=lambda other: (idle(other), other.rank), reverse=True):
+        for other in sorted(weaker, key=lambda other: (other.is_idle(now), other.rank), reverse=True):
             if short > 0 and any(other.table):
                 victims.append(other)
                 short -= distinct_pages(other.table)

@@ -2,12 +2,13 @@
 
 import os
 import re
+import socket
 from collections.abc import Iterable
 
 from multiaddr import Multiaddr
 from multiaddr.exceptions import Error as MultiaddrError
 
-from tepals.core.errors import InvalidRequestError
+from tepals.core.errors import InvalidRequestError, NetworkError
 
 PEERS_VARIABLE = "TEPALS_INITIAL_PEERS"
 _EXAMPLE = "/ip4/203.0.113.7/tcp/31337"
@@ -35,3 +36,14 @@ def parse_peers(given: str | Iterable[object] | None) -> list[str]:
                 f"like {_EXAMPLE}/p2p/12D3KooW…"
             )
     return peers
+
+
+def check_port_is_free(address: str) -> None:
+    """libp2p would share a port with another daemon, and each would get half of the calls."""
+    if listening := re.fullmatch(r"/ip([46])/([^/]+)/tcp/(\d+)", address):
+        family = socket.AF_INET if listening[1] == "4" else socket.AF_INET6
+        try:
+            socket.create_server((listening[2], int(listening[3])), family=family).close()
+        except OSError as error:
+            cause = os.strerror(error.errno or 0).lower()
+            raise NetworkError(f"Cannot listen on {address}: {cause}. Choose another --port or --host_maddrs") from None

@@ -1,7 +1,10 @@
 """A peer's key pair, in libp2p's formats. New identities are Ed25519; RSA ones, which Petals made, work too."""
 
+import fcntl
 import hashlib
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -37,9 +40,10 @@ class Identity:
         try:
             if not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+                # Unlike a rename, a link fails if another process has made the file meanwhile.
+                with NamedTemporaryFile(dir=path.parent, buffering=0) as draft, suppress(FileExistsError):
                     draft.write(cls.generate().private_key)
-                Path(draft.name).replace(path)
+                    path.hardlink_to(draft.name)
             identity = cls(path.read_bytes())
             identity.sign(b"")
         except OSError as error:
@@ -78,6 +82,21 @@ class Identity:
         if isinstance(self._key, ed25519.Ed25519PrivateKey):
             return self._key.sign(data)
         return self._key.sign(data, padding.PKCS1v15(), hashes.SHA256())
+
+
+@contextmanager
+def claim(paths: Iterable[Path]) -> Iterator[Identity]:
+    """The first of these identities that no other process is using. Two peers with one id would break each other."""
+    for path in paths:
+        identity = Identity.at(path)
+        with path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            yield identity
+            return
+    raise InvalidRequestError(f"Another process is using the identity {path}. Give each its own --identity_path")
 
 
 def peer_of(public_key: bytes) -> str:

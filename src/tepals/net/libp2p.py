@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import multiprocessing
+import os
 import sys
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -62,12 +63,23 @@ __all__ = [
 StreamHandler = Callable[[str, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 _DIAL_ERRORS = (ControlFailure, P2PDaemonError, OSError, asyncio.IncompleteReadError, ValueError)
+_IN_OWN_GROUP = "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])"
 _START_SECONDS = 60  # it takes 0.2 s, unless the machine is swamped
 
 
 class _P2P(P2P):  # type: ignore[misc]
     def __del__(self) -> None:
         """The stock finaliser would let a forked child kill its parent's daemon."""
+
+    @staticmethod
+    def _make_process_args(*args: Any, **kwargs: Any) -> list[str]:
+        """A terminal sends Ctrl-C to a whole process group, and a server needs its daemon to drain."""
+        command: list[str] = P2P._make_process_args(*args, **kwargs)
+        try:
+            os.close(os.open("/dev/tty", os.O_RDONLY))
+        except OSError:
+            return command
+        return [sys.executable, "-IS", "-c", _IN_OWN_GROUP, *command]
 
 
 class Daemon:

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,8 @@ from typing import Any, Self
 from tepals.core.errors import NetworkError
 from tepals.core.records import ServerRecord
 from tepals.net import directory
-from tepals.net.identity import Identity
+from tepals.net.addresses import check_port_is_free
+from tepals.net.identity import Identity, claim
 from tepals.net.libp2p import DHTID, Daemon, DHTNode, PeerID, StreamHandler, ValidationError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ class NodeConfig:
     initial_peers: tuple[str, ...] = ()
     host_maddrs: tuple[str, ...] = ()  # with none, the node only dials out, and stores nothing for others
     announce_maddrs: tuple[str, ...] = ()
-    identity_path: Path | None = None
+    identity_paths: tuple[Path, ...] = ()  # the first that is free is used; with none, a new identity is
     connect_timeout: float = 5.0
 
 
@@ -40,20 +42,19 @@ class Node:
         self._running = asyncio.Event()
 
     async def __aenter__(self) -> Self:
-        path = self.config.identity_path
-        self.identity = Identity.at(path) if path else Identity.generate()
-        self.peer = self.identity.peer
-        await self._start()
-        try:
+        config = self.config
+        async with AsyncExitStack() as held:
+            paths = config.identity_paths
+            self.identity = held.enter_context(claim(paths)) if paths else Identity.generate()
+            self.peer = self.identity.peer
+            for address in config.host_maddrs:
+                check_port_is_free(address)
+            await self._start()
+            held.push_async_callback(lambda: self._daemon.stop())
             failures = await self._join()
-            if failures and len(failures) == len(self.config.initial_peers):
-                raise NetworkError(
-                    f"Cannot join the swarm through {'; '.join(failures)}. "
-                    "Check the address, and that the peer is running"
-                )
-        except BaseException:
-            await self._daemon.stop()
-            raise
+            if failures and len(failures) == len(config.initial_peers):
+                raise NetworkError(f"Cannot join the swarm through {'; '.join(failures)}")
+            self._held = held.pop_all()
         for failure in failures:
             logger.warning("Joined without %s", failure)
         self._keeper = asyncio.create_task(self._keep())
@@ -62,7 +63,7 @@ class Node:
     async def __aexit__(self, *_: object) -> None:
         self._keeper.cancel()
         await asyncio.wait([self._keeper])
-        await self._daemon.stop()
+        await self._held.aclose()
 
     async def addresses(self) -> list[str]:
         return await self._daemon.addresses()
@@ -129,9 +130,12 @@ class Node:
                     await self.dht.protocol.update_routing_table(node_id, PeerID.from_base58(peer))
                     return None
         except NetworkError as error:
-            return str(error)
+            return f"{error}; check the address, and that the peer is running"
         except ValidationError as error:
-            return f"{error}; if the clocks differ, set this one by NTP"
+            if clocks := re.search(r"local: ([\d.]+), peer: ([\d.]+)", str(error)):
+                offset = float(clocks[1]) - float(clocks[2])
+                return f"this machine's clock is {offset:+.0f} s from its own; set both by NTP"
+            return "it cannot call this machine back; check the firewall"
         return "it does not answer as a DHT node"
 
     async def _keep(self) -> None:

@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 
 from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
-    block_indices: Blocks | None = None  # None is the whole model
+    block_indices: Blocks | None = None  # None chooses a span, and moves when the swarm needs it
+    num_blocks: int | None = None  # None is as many as fit
+    balance_quality: float = 0.75
+    mean_balance_check_period: float = 30.0
+    public_name: str = ""
     dht_prefix: str = ""
     device: str = "auto"
     torch_dtype: str = "auto"
@@ -16,9 +21,18 @@ class ServerConfig:
     attn_cache_tokens: int = 16384
     prefill_tokens: int = 128  # in one pass, and so the most that a decode step waits behind
     update_period: float = 20.0
+    expiration: float | None = None
+    drain_timeout: float = 30.0
     stall_timeout: float = 120.0  # a pass that takes longer has hung
+
+    def __post_init__(self) -> None:
+        if self.record_seconds <= self.update_period:
+            raise InvalidRequestError(
+                f"--expiration {self.expiration:g} would lose the record between announcements. "
+                f"Make it longer than --update_period {self.update_period:g}"
+            )
 
     @property
     def record_seconds(self) -> float:
-        """A record outlives two lost announcements."""
-        return 3 * self.update_period
+        """By default a record outlives two lost announcements."""
+        return self.expiration or 3 * self.update_period

@@ -13,7 +13,19 @@ from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import Frame, RawTensor
-from tepals.core.messages import Check, Close, Fault, Missed, Open, Output, Queued, Refusal, SessionMessage, Step
+from tepals.core.messages import (
+    Check,
+    Close,
+    Fault,
+    Leaving,
+    Missed,
+    Open,
+    Output,
+    Queued,
+    Refusal,
+    SessionMessage,
+    Step,
+)
 from tepals.core.scheduler import Job, Scheduler, Session, Share
 from tepals.model.inputs import Inputs, is_finite
 from tepals.model.packing import Segment
@@ -41,13 +53,12 @@ class _Owner:
 
 
 class Sessions:
-    def __init__(
-        self, scheduler: Scheduler[Request], config: PreTrainedConfig, model: str, span: Blocks, dialer: Dialer
-    ) -> None:
+    def __init__(self, scheduler: Scheduler[Request], config: PreTrainedConfig, model: str, dialer: Dialer) -> None:
         self.scheduler = scheduler
         self.changed = asyncio.Event()  # there may be work for the worker
         self.unavailable: str | None = "it is still loading"  # why sessions are refused, if they are
-        self._config, self._model, self._span, self._dialer = config, model, span, dialer
+        self._config, self._model, self._dialer = config, model, dialer
+        self._span = Blocks(0, 0)
         self._links: set[Link] = set()
         self._owners: dict[Session[Request], _Owner] = {}
         self._by_peer: defaultdict[str, set[Session[Request]]] = defaultdict(set)
@@ -66,6 +77,19 @@ class Sessions:
             self._links.discard(link)
             for session in [session for session, owner in self._owners.items() if owner.link is link]:
                 self._close(session)
+
+    def admit(self, span: Blocks) -> None:
+        self._span, self.unavailable = span, None
+
+    async def drain(self, timeout: float) -> None:
+        """Serves the sessions that it has until they move, end or fall idle, or the time is up."""
+        self.unavailable = "it is giving up these blocks"
+        for session, owner in self._owners.items():
+            owner.link.send(Leaving(session.key))
+        deadline = time.monotonic() + timeout
+        while (now := time.monotonic()) < deadline and not all(session.is_idle(now) for session in self._owners):
+            await asyncio.sleep(0.05)
+        self.refuse_all(Fault.FAILED, self.unavailable)
 
     def shut(self) -> None:
         self.unavailable = "it is stopping"

@@ -1,0 +1,76 @@
+"""Keeps a server's record in the directory, and up to date."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from tepals.core.errors import NetworkError
+from tepals.core.limits import MAX_NEXT_SERVERS
+from tepals.core.records import ONLINE, ServerRecord
+from tepals.core.retry import doubling
+from tepals.net.dialer import Dialer
+from tepals.net.node import Node
+from tepals.server.config import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+_FIRST_SURVEY_SECONDS = 2.0  # servers often start together, so the first looks for neighbours come quickly
+
+
+class Announcer:
+    def __init__(
+        self, node: Node, record: ServerRecord, config: ServerConfig, load: Callable[[], dict[str, Any]]
+    ) -> None:
+        """`load` gives the fields that change from moment to moment."""
+        self.record = record
+        self._node, self._config, self._load = node, config, load
+
+    async def announce(self, **changes: Any) -> bool:
+        now = time.time()
+        changes |= self._load() | {"issued": now, "expires": now + self._config.record_seconds}
+        self.record = replace(self.record, **changes)
+        if not (stored := await self._node.publish(self.record)):
+            logger.warning("No node stored this server's record. Check that this machine's clock is right")
+        return stored
+
+    async def keep_announcing(self) -> None:
+        while True:
+            await asyncio.sleep(self._config.update_period)
+            await self.announce()
+
+    async def others(self) -> list[ServerRecord]:
+        """The records of this model's other servers, in every state."""
+        own = self.record
+        return [
+            record
+            for record in await self._node.records()
+            if (record.model, record.prefix, record.model_blocks) == (own.model, own.prefix, own.model_blocks)
+            and record.peer != own.peer
+        ]
+
+    async def keep_surveying(self, dialer: Dialer) -> None:
+        """Measures the links to the servers that a route may visit next, for clients to route by."""
+
+        async def rtt(peer: str) -> float | None:
+            try:
+                return await dialer.rtt(peer)
+            except NetworkError:
+                return None
+
+        for survey in itertools.count():
+            await asyncio.sleep(doubling(_FIRST_SURVEY_SECONDS, survey, 3 * self._config.update_period))
+            online = [record for record in await self.others() if record.state == ONLINE]
+            successors = [record for record in online if self.record.end in record.blocks.indices]
+            successors.sort(key=lambda record: -record.throughput)
+            peers = [record.peer for record in successors[:MAX_NEXT_SERVERS]]
+            rtts = await asyncio.gather(*map(rtt, peers))
+            measured = {peer: seconds for peer, seconds in zip(peers, rtts, strict=True) if seconds is not None}
+            news = measured.keys() != self.record.next_rtts.keys()
+            self.record = replace(self.record, next_rtts=measured)
+            if news:
+                await self.announce()

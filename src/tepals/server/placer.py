@@ -1,0 +1,38 @@
+"""Chooses a server's span, and notices when the swarm needs it elsewhere."""
+
+import asyncio
+import random
+
+from tepals.core.blocks import Blocks
+from tepals.core.placement import Placement
+from tepals.server.announcer import Announcer
+from tepals.server.config import ServerConfig
+
+_GATHER_SECONDS = 1.5  # for the records of servers that started at the same moment to appear
+_TURNS_TO_WAIT = 3  # after this many checks, a server that should have moved first is presumed not to
+
+
+async def _placement(announcer: Announcer) -> Placement:
+    others = await announcer.others()
+    return Placement([*others, announcer.record], announcer.record.model_blocks)
+
+
+async def choose_span(announcer: Announcer) -> Blocks:
+    """For a server that has announced that it is choosing."""
+    await asyncio.sleep(_GATHER_SECONDS)
+    return await asyncio.to_thread((await _placement(announcer)).choose, announcer.record.peer)
+
+
+async def wait_for_better_span(announcer: Announcer, config: ServerConfig) -> Blocks:
+    waited, quality = 0, config.balance_quality
+    while True:
+        await asyncio.sleep(config.mean_balance_check_period * random.uniform(0.5, 1.5))
+        placement = await _placement(announcer)
+        own = placement.records[-1]
+        # A large swarm takes a while to weigh, and heartbeats must go on meanwhile.
+        span = await asyncio.to_thread(placement.better_span, own, quality)
+        if span and (
+            waited >= _TURNS_TO_WAIT or await asyncio.to_thread(placement.is_first_in_line, own.peer, quality)
+        ):
+            return span
+        waited = waited + 1 if span else 0
