@@ -3,6 +3,7 @@ import os
 # Many processes share the cores, and a tiny model gains nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("TEPALS_INITIAL_PEERS", None)
+os.environ.pop("TEPALS_SWARM_KEY", None)
 
 import pytest
 from hypothesis import settings

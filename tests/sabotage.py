@@ -1,6 +1,7 @@
 """Ways to make a real server misbehave. Each runs in the server's process, before it starts."""
 
 import asyncio
+import os
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,11 @@ from tepals.net.link import Link
 from tepals.server import server
 
 POISON = 1234.5
+
+
+def _log(line):
+    """In one write, as two threads log at once."""
+    os.write(sys.stdout.fileno(), f"{line}\n".encode())
 
 
 def _before_each_pass(action):
@@ -46,7 +52,7 @@ def gated(gate):
     """Logs each pass's sizes, holds it while the file `gate` exists, and raises if a member starts with POISON."""
 
     def act(segments):
-        print(f"pass of {sorted(segment.inputs.length for segment in segments)}", flush=True)
+        _log(f"pass of {sorted(segment.inputs.length for segment in segments)}")
         while Path(gate).exists():
             time.sleep(0.01)
         if any(segment.inputs.hidden[0, 0, 0] == POISON for segment in segments):
@@ -55,7 +61,7 @@ def gated(gate):
     _before_each_pass(act)
 
     submit = Scheduler.submit
-    Scheduler.submit = lambda *args: (submit(*args), print("step queued", flush=True))
+    Scheduler.submit = lambda *args: (submit(*args), _log("step queued"))
 
 
 def loads_slowly(gate):

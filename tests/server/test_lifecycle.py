@@ -32,6 +32,7 @@ def test_with_no_flags_a_server_takes_as_many_blocks_as_fit(swarm, llama, local)
     (server,) = swarm.serve(llama, None, flags=["--public_name", "Ada's desk", "--num_handlers", "8"])
     remote = swarm.client(llama)
     assert_exact(remote, local)
+    server.wait_for(r"Blocks: 0:8 of 8, serving; Sessions: .*; Served: 8 tokens")
     assert record_of(remote, server).public_name == "Ada's desk" and "--num_handlers does nothing" in server.log
 
 
@@ -89,8 +90,9 @@ def test_s3_in_a_terminal_a_sole_holder_serves_on_until_a_second_ctrl_c(swarm, l
         remote = swarm.client(llama, max_retries=0, route_timeout=0)
         with remote.inference_session() as session:
             remote.generate(PROMPT, **exactly(3))
+            wait_until(lambda: screen_has("10 tokens") and screen_has("1, using 16 of 16,384"), "the live view")
             tmux("send-keys", "C-c")
-            wait_until(lambda: screen_has("Draining"), "the drain")
+            wait_until(lambda: screen_has("0:8 of 8, draining"), "the drain")
             remote.generate(None, **exactly(17))
             assert_same(session.output_ids, local.generate(PROMPT, **exactly(20)))
             tmux("send-keys", "C-c")

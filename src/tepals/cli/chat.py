@@ -4,7 +4,7 @@ import argparse
 import logging
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +44,9 @@ def add_conversation(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     interrupt_on_stop_signals()
-    return converse(args, args.initial_peers, args.dht_prefix)
+    return converse(
+        args, initial_peers=args.initial_peers, swarm_key_path=args.swarm_key_path, dht_prefix=args.dht_prefix
+    )
 
 
 def interrupt_on_stop_signals() -> None:
@@ -61,7 +63,7 @@ def status_console() -> "Console":
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def converse(args: argparse.Namespace, peers: Sequence[str] | None, prefix: str | None = None) -> int:
+def converse(args: argparse.Namespace, **swarm: Any) -> int:
     console = status_console()
     console.print(f"Loading the embeddings and head of {one_line(args.model)}…", style="dim")
     if not args.verbose:
@@ -75,8 +77,7 @@ def converse(args: argparse.Namespace, peers: Sequence[str] | None, prefix: str 
 
     model = AutoDistributedModelForCausalLM.from_pretrained(
         args.model,
-        initial_peers=peers,
-        dht_prefix=prefix,
+        **swarm,
         torch_dtype=args.torch_dtype,
         revision=args.revision,
         token=args.token,

@@ -39,4 +39,4 @@ def run(args: argparse.Namespace) -> int:
             servers = [swarm.start_server(str(checkpoint.folder), span, *flags) for span in spans]
             for server in servers:
                 console.print(f"Server {server.process.pid}: {server.wait_for(r'Started: (.*)')}", style="dim")
-        return chat.converse(args, [address])
+        return chat.converse(args, initial_peers=[address])

@@ -107,6 +107,12 @@ def add_peers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--initial_peers", nargs="+", metavar="ADDR", help="peers to join through (default: $TEPALS_INITIAL_PEERS)"
     )
+    parser.add_argument(
+        "--swarm_key_path",
+        type=Path,
+        metavar="FILE",
+        help="a private swarm's key (default: the one in $TEPALS_SWARM_KEY)",
+    )
 
 
 def add_node(parser: argparse.ArgumentParser) -> None:
@@ -130,6 +136,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
 def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "NodeConfig":
     from tepals.net.addresses import PEERS_VARIABLE, parse_addresses, parse_peers
     from tepals.net.node import NodeConfig
+    from tepals.net.swarm_key import load_key
 
     peers = parse_peers(args.initial_peers) if args.initial_peers or not getattr(args, "new_swarm", False) else []
     if must_join and not peers:
@@ -151,6 +158,7 @@ def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "Nod
         initial_peers=tuple(peers),
         host_maddrs=tuple(parse_addresses(args.host_maddrs or ()) or [f"{interfaces}/tcp/{args.port or 0}"]),
         announce_maddrs=tuple(announced),
+        swarm_key=load_key(args.swarm_key_path),
         identity_paths=(args.identity_path.expanduser(),) if args.identity_path else tuple(own),
     )
 

@@ -1,6 +1,7 @@
 """Serve some of a model's blocks to a swarm."""
 
 import argparse
+import asyncio
 import logging
 
 from tepals.cli import options
@@ -69,7 +70,16 @@ def run(args: argparse.Namespace) -> int:
     config = ServerConfig(**options.given(args, ServerConfig))
     node_config = options.node_config(args, "server", must_join=not args.new_swarm)
 
+    from tepals.cli import live_view
     from tepals.server.server import Server
 
     server = Server(options.checkpoint(args), config, node_config)
-    return run_until_stopped(server.run(), server.drain, exit_with_stdin=args.exit_with_stdin)
+
+    async def serve() -> None:
+        view = asyncio.create_task(live_view.show(server.status))
+        try:
+            await server.run()
+        finally:
+            view.cancel()
+
+    return run_until_stopped(serve(), server.drain, exit_with_stdin=args.exit_with_stdin)

@@ -19,6 +19,8 @@ _POSITIVE_SECONDS = ("connect_timeout", "request_timeout", "update_period")
 class ClientConfig(RetryPolicy):
     initial_peers: Sequence[str] = ()
     """Addresses of peers in the swarm. The default comes from TEPALS_INITIAL_PEERS."""
+    swarm_key_path: str | None = None
+    """The file with a private swarm's key. The default is the key in TEPALS_SWARM_KEY, if any."""
     dht_prefix: str | None = None
     """Use only the servers that were started with this prefix."""
     allowed_servers: Sequence[str] | None = None
@@ -48,6 +50,8 @@ class ClientConfig(RetryPolicy):
         for name in ("active_adapter", "tuning_mode"):
             if value := getattr(self, name):
                 raise InvalidRequestError(f"{name} is {value!r}, but this release has no adapters or fine-tuning")
+        if self.swarm_key_path is not None:
+            object.__setattr__(self, "swarm_key_path", str(self.swarm_key_path))  # a config must stay JSON
         for name in ("allowed_servers", "blocked_servers"):
             if (peers := getattr(self, name)) is not None:
                 object.__setattr__(self, name, [peers] if isinstance(peers, str) else list(map(str, peers)))

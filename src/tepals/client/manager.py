@@ -16,6 +16,7 @@ from tepals.core.retry import Attempts
 from tepals.core.routing import ROUTERS, RemoteSpan
 from tepals.net.addresses import PEERS_VARIABLE, parse_peers
 from tepals.net.node import NodeConfig
+from tepals.net.swarm_key import load_key
 
 
 class _Settings:
@@ -43,11 +44,16 @@ class RemoteSequenceManager:
                 "This config names no weights. Load it with AutoDistributedConfig.from_pretrained"
             )
         self._settings = _Settings(config)
-        self._peers = parse_peers(self.settings().initial_peers if dht is None else dht.get_visible_maddrs())
-        if not self._peers:
+        settings = self.settings()
+        peers = parse_peers(settings.initial_peers if dht is None else dht.get_visible_maddrs())
+        if not peers:
             raise InvalidRequestError(
                 f"No swarm to join: give initial_peers, or set {PEERS_VARIABLE}, to an address from `tepals bootstrap`"
             )
+        key = load_key(settings.swarm_key_path)
+        self._node_config = NodeConfig(
+            initial_peers=tuple(peers), swarm_key=key, connect_timeout=settings.connect_timeout
+        )
         self._connection: Connection | None = None
         self._lock = threading.Lock()
 
@@ -97,10 +103,7 @@ class RemoteSequenceManager:
     def connection(self) -> Connection:
         with self._lock:
             if self._connection is None or self._connection.is_inherited:
-                node_config = NodeConfig(
-                    initial_peers=tuple(self._peers), connect_timeout=self.settings().connect_timeout
-                )
-                connection = Connection(node_config, self.config.fingerprint, self._settings.last_valid)
+                connection = Connection(self._node_config, self.config.fingerprint, self._settings.last_valid)
                 connection.start()
                 self._connection, self._leave = connection, weakref.finalize(self, connection.close)
             return self._connection

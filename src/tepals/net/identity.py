@@ -4,11 +4,10 @@ import fcntl
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 import base58
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -17,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, padding, rsa
 from google.protobuf.message import DecodeError
 
 from tepals.core.errors import InvalidRequestError
+from tepals.net.key_files import create_once
 from tepals.net.libp2p import crypto_pb2
 
 _RSA, _ED25519 = 0, 1
@@ -38,12 +38,7 @@ class Identity:
     def at(cls, path: Path) -> "Identity":
         """The identity in a file, which is created, readable by its owner alone, if it does not exist."""
         try:
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                # Unlike a rename, a link fails if another process has made the file meanwhile.
-                with NamedTemporaryFile(dir=path.parent, buffering=0) as draft, suppress(FileExistsError):
-                    draft.write(cls.generate().private_key)
-                    path.hardlink_to(draft.name)
+            create_once(path, cls.generate().private_key)
             identity = cls(path.read_bytes())
             identity.sign(b"")
         except OSError as error:

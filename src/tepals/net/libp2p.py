@@ -17,6 +17,7 @@ from multiaddr import Multiaddr
 
 from tepals.core.errors import NetworkError
 from tepals.core.text import one_line
+from tepals.net.swarm_key import PROOF_BYTES, SwarmKey
 
 
 @contextmanager
@@ -64,10 +65,36 @@ StreamHandler = Callable[[str, asyncio.StreamReader, asyncio.StreamWriter], Awai
 
 _DIAL_ERRORS = (ControlFailure, P2PDaemonError, OSError, asyncio.IncompleteReadError, ValueError)
 _IN_OWN_GROUP = "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])"
+_OUTSIDER = "it does not hold this swarm's key"
+_PROOF_SECONDS = 5.0
 _START_SECONDS = 60  # it takes 0.2 s, unless the machine is swamped
 
 
 class _P2P(P2P):  # type: ignore[misc]
+    """With a swarm key, every DHT request and reply carries a proof. hivemind's own hook for that sees no peer ids."""
+
+    swarm_key: SwarmKey | None = None
+
+    async def call_protobuf_handler(self, peer_id: Any, name: str, request: Any, reply_type: Any) -> Any:
+        reply = await super().call_protobuf_handler(peer_id, name, self._proved(request, peer_id), reply_type)
+        return self._checked(reply, peer_id)
+
+    async def add_protobuf_handler(self, name: str, handler: Any, *args: Any, **kwargs: Any) -> None:
+        async def guarded(request: Any, context: Any) -> Any:
+            return self._proved(await handler(self._checked(request, context.remote_id), context), context.remote_id)
+
+        await super().add_protobuf_handler(name, guarded, *args, **kwargs)
+
+    def _proved(self, message: Any, receiver: Any) -> Any:
+        if self.swarm_key is not None:
+            message.auth.signature = self.swarm_key.proof(str(self.peer_id), str(receiver))
+        return message
+
+    def _checked(self, message: Any, sender: Any) -> Any:
+        if self.swarm_key and not self.swarm_key.accepts(message.auth.signature, str(sender), str(self.peer_id)):
+            raise NetworkError(_OUTSIDER)
+        return message
+
     def __del__(self) -> None:
         """The stock finaliser would let a forked child kill its parent's daemon."""
 
@@ -89,7 +116,9 @@ class Daemon:
         self.p2p = p2p
 
     @classmethod
-    async def start(cls, private_key: bytes, listen: Sequence[str], announce: Sequence[str]) -> "Daemon":
+    async def start(
+        cls, private_key: bytes, listen: Sequence[str], announce: Sequence[str], swarm_key: SwarmKey | None = None
+    ) -> "Daemon":
         """With nothing to `listen` on, the daemon only dials out."""
         with TemporaryDirectory(prefix="tepals-") as folder:
             key_file = Path(folder, "identity")
@@ -107,6 +136,7 @@ class Daemon:
                 )
             except (P2PDaemonError, ValueError) as error:
                 raise NetworkError(f"Cannot start libp2p on {list(listen)}: {one_line(str(error))}") from None
+        p2p.swarm_key = swarm_key
         return cls(p2p)
 
     async def exited(self) -> None:
@@ -130,15 +160,31 @@ class Daemon:
         with _dial_errors(timeout):
             call = self.p2p.call_binary_stream_handler(PeerID.from_base58(peer), protocol)
             _, reader, writer = await asyncio.wait_for(call, timeout)
+        if not await self._exchange_proofs(peer, reader, writer):
+            raise NetworkError(_OUTSIDER)
         return reader, writer
 
     async def accept_streams(self, protocol: str, handler: StreamHandler) -> None:
         async def accept(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             # Python 3.11 logs a traceback for a stream handler that ends as cancelled.
             with suppress(asyncio.CancelledError):
-                await handler(str(info.peer_id), reader, writer)
+                if await self._exchange_proofs(str(info.peer_id), reader, writer):
+                    await handler(str(info.peer_id), reader, writer)
 
         await self.p2p.add_binary_stream_handler(protocol, accept)
+
+    async def _exchange_proofs(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+        """In a private swarm, a stream carries nothing else until both ends have shown that they belong."""
+        if (key := self.p2p.swarm_key) is None:
+            return True
+        writer.write(key.proof(str(self.p2p.peer_id), peer))
+        with suppress(OSError, asyncio.IncompleteReadError):
+            if key.accepts(
+                await asyncio.wait_for(reader.readexactly(PROOF_BYTES), _PROOF_SECONDS), peer, str(self.p2p.peer_id)
+            ):
+                return True
+        writer.close()
+        return False
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from tepals.net import directory
 from tepals.net.addresses import check_port_is_free
 from tepals.net.identity import Identity, claim
 from tepals.net.libp2p import DHTID, Daemon, DHTNode, PeerID, StreamHandler, ValidationError
+from tepals.net.swarm_key import KEY_VARIABLE, SwarmKey
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class NodeConfig:
     host_maddrs: tuple[str, ...] = ()  # with none, the node only dials out, and stores nothing for others
     announce_maddrs: tuple[str, ...] = ()
     identity_paths: tuple[Path, ...] = ()  # the first that is free is used; with none, a new identity is
+    swarm_key: SwarmKey | None = None
     connect_timeout: float = 5.0
 
 
@@ -93,7 +95,9 @@ class Node:
 
     async def _start(self) -> None:
         config = self.config
-        self._daemon = await Daemon.start(self.identity.private_key, config.host_maddrs, config.announce_maddrs)
+        self._daemon = await Daemon.start(
+            self.identity.private_key, config.host_maddrs, config.announce_maddrs, config.swarm_key
+        )
         try:
             # Other nodes refuse a new DHT id under a peer id that they know, so it follows from the identity.
             self.dht = await DHTNode.create(
@@ -136,7 +140,9 @@ class Node:
                 offset = float(clocks[1]) - float(clocks[2])
                 return f"this machine's clock is {offset:+.0f} s from its own; set both by NTP"
             return "it cannot call this machine back; check the firewall"
-        return "it does not answer as a DHT node"
+        if self.config.swarm_key is not None:
+            return "it does not take this swarm key; check that its swarm is private, and that the key is the same"
+        return f"it does not let us in; if its swarm is private, give --swarm_key_path or set {KEY_VARIABLE}"
 
     async def _keep(self) -> None:
         while True:

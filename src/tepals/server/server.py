@@ -10,12 +10,15 @@ from contextlib import AsyncExitStack, suppress
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+import psutil
+
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.pages import PageLedger, pages_for
 from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONLINE, ServerRecord
 from tepals.core.scheduler import Scheduler
+from tepals.core.text import one_line
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.pruning import resolve_dtype
 from tepals.model.sizing import blocks_that_fit
@@ -29,6 +32,7 @@ from tepals.server.config import ServerConfig
 from tepals.server.measure import decode_throughput
 from tepals.server.placer import choose_span, wait_for_better_span
 from tepals.server.sessions import Request, Sessions
+from tepals.server.status import Status
 from tepals.server.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -46,6 +50,7 @@ class Server:
         self._compute = ThreadPoolExecutor(1, thread_name_prefix="tepals-compute")
         self._worker: Worker | None = None
         self._stopping = asyncio.Event()
+        self._has_served = False
 
     def drain(self) -> bool:
         """Asks `run` to return once its sessions have moved or ended. False means that cancelling it loses nothing."""
@@ -53,6 +58,23 @@ class Server:
             return False
         self._stopping.set()
         return True
+
+    def status(self) -> Status | None:
+        """None until it has first served."""
+        if not self._has_served:
+            return None
+        record, scheduler = self._announcer.record, self._sessions.scheduler
+        return Status(
+            model_name=one_line(record.model_name),
+            model_blocks=record.model_blocks,
+            blocks=record.blocks,
+            activity={ONLINE: "serving", JOINING: "moving here", OFFLINE: "draining"}[record.state],
+            sessions=len(scheduler.sessions),
+            used_tokens=record.cache_tokens - scheduler.ledger.free * limits.PAGE_TOKENS,
+            cache_tokens=record.cache_tokens,
+            tokens_served=self._sessions.tokens_served,
+            memory_bytes=psutil.Process().memory_info().rss,
+        )
 
     async def run(self) -> None:
         """Serves until it has drained, or is cancelled."""
@@ -152,6 +174,7 @@ class Server:
                 "Started: blocks %s of %s, as %s, at %.0f tokens/s a block",
                 *(blocks, self._checkpoint.name, span.path, throughput),
             )
+            self._has_served = True
             await announcer.keep_surveying(self._dialer)
 
         async def stop() -> None:

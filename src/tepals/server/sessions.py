@@ -63,6 +63,7 @@ class Sessions:
         self._owners: dict[Session[Request], _Owner] = {}
         self._by_peer: defaultdict[str, set[Session[Request]]] = defaultdict(set)
         self._queued_bytes = 0
+        self.tokens_served = 0
 
     async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
@@ -126,6 +127,7 @@ class Sessions:
             self.refuse(session, Fault.OVERFLOW, f"the hidden states overflowed, on their way as {output.dtype}")
             return
         request.outputs.append(output)
+        self.tokens_served += output.shape[0] * output.shape[1]
         if not self.scheduler.record(share, time.monotonic()):
             return
         self._count_queued(session, -request.inputs.nbytes)
