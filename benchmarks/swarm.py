@@ -80,6 +80,18 @@ def crowd(model, _):
     return CROWD * CROWD_STEPS / (time.perf_counter() - began)
 
 
+def seen_speed(blocks):
+    """What a client sees of one server, when its steps are as far apart as on a route."""
+    hidden, seconds = torch.randn(NEW_TOKENS, 1, 1, blocks.config.hidden_size), []
+    with blocks.inference_session() as session:
+        for step in hidden:
+            time.sleep(0.03)
+            began = time.perf_counter()
+            session.step(step)
+            seconds.append(time.perf_counter() - began)
+    return 1 / statistics.median(seconds)
+
+
 def medians(trial, *models):
     """The models take turns, so that a slow moment of the machine touches them all."""
     rounds = [[trial(model, seed) for model in models] for seed in range(REPEATS)]
@@ -114,7 +126,7 @@ def main():
     spans = Blocks(0, local.config.num_hidden_layers).split(3)
     with LocalSwarm() as swarm:
         address, folder = swarm.start_bootstrap(), str(Checkpoint(args.model).folder)
-        flags = ["--torch_dtype", "float32", "--device", "cpu", "--kernels", args.kernels]
+        flags = ["--torch_dtype", "float32", "--device", "cpu", "--kernels", args.kernels, "--throughput", "eval"]
         servers = {}
         # One at a time, so that each measures itself on an idle machine. The first two spans get spares.
         for span in [*spans, *spans[:2]]:
@@ -127,6 +139,9 @@ def main():
         for name, trial in ("decode, tokens/s", decode), (f"first token of {LONG_PROMPT}, s", first_token):
             ours, theirs = medians(trial, remote, local)
             print(f"{name:28}{ours:8.2f}{theirs:8.2f}   x{ours / theirs:.2f}")
+        announced = float(next(iter(servers.values())).wait_for(r"at (\d+) tokens/s a block")) / len(spans[0])
+        seen = seen_speed(remote.transformer.h[: spans[0].end])
+        print(f"{'one span, tokens/s':28}{seen:8.2f}   announced x{announced / seen:.2f}")
         print(f"{f'{CROWD} sessions, tokens/s':28}{medians(crowd, remote)[0]:8.2f}")
         print(f"{'a server, MiB':28}{memory_mib(next(iter(servers.values()))):8.0f}")
         remote.config.allowed_servers = None

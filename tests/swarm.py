@@ -154,7 +154,15 @@ class Swarm:
     def launch(self, model, blocks, *flags, **options):
         """A server that may still be loading. Later flags override earlier ones."""
         usual = ["--initial_peers", self.address, "--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
-        usual += ["--torch_dtype", "float32", "--device", "cpu", *(["--block_indices", blocks] if blocks else [])]
+        usual += [
+            "--throughput",
+            "1000",
+            "--torch_dtype",
+            "float32",
+            "--device",
+            "cpu",
+            *(["--block_indices", blocks] if blocks else []),
+        ]
         return self.command("serve", model, *usual, *flags, **options)
 
     def serve(self, model, *spans, flags=(), sabotage=None):

@@ -61,7 +61,7 @@ def test_only_the_shards_that_hold_a_span_are_opened(gpt2, tmp_path):
     for shard in unneeded:
         (folder / shard).unlink()
     checkpoint = Checkpoint(str(folder))
-    assert list(StockBlocks.load(checkpoint, checkpoint.config(), Blocks(7, 8), torch.float32).layers[7].parameters())
+    assert list(StockBlocks.load(checkpoint, checkpoint.config(), Blocks(7, 8), torch.float32).held["7"].parameters())
 
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}

@@ -1,3 +1,7 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
 import pytest
 import torch
 
@@ -5,35 +9,54 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.model import sizing
 from tepals.model.checkpoint import Checkpoint
-from tepals.model.span import SpanSettings, load_span
-from tests.models import llama_config
+from tepals.model.loading import load_span
+from tepals.model.sizing import BlockSize, fit
+from tepals.model.span import SpanSettings
+from tests.models import SMOL
+from tests.swarm import family
 
-CPU = torch.device("cpu")
+CPU, MIB = torch.device("cpu"), 1 << 20
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_the_estimate_is_what_a_loaded_block_holds(request, family):
-    checkpoint = Checkpoint(request.getfixturevalue(family))
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_the_estimate_is_what_a_loaded_block_holds(request, model):
+    checkpoint = Checkpoint(request.getfixturevalue(model))
     settings = SpanSettings(blocks=Blocks(1, 2), device=CPU, dtype=torch.bfloat16, cache_tokens=64, tuned=False)
-    span = load_span(checkpoint, settings)
-    held = (
-        sum(tensor.nbytes for tensor in span.stack.parameters()),
-        sum(tensor.nbytes for tensor in span.pool.blocks[1]),
-    )
-    assert sizing.block_bytes(checkpoint.config(), torch.bfloat16, 64) == held
+    span, size = load_span(checkpoint, settings), BlockSize.of(checkpoint.config(), torch.bfloat16)
+    assert size.weights == sum(tensor.nbytes for tensor in span.stack.parameters())
+    assert size.cache_token * 64 == sum(tensor.nbytes for tensor in span.pool.blocks[1])
 
 
-def test_a_containers_limit_decides_how_many_blocks_fit(tmp_path, monkeypatch):
-    """A block of 338 MiB, with 128 MiB of cache."""
-    config = llama_config(
-        hidden_size=4096, intermediate_size=11008, num_attention_heads=32, num_key_value_heads=8, num_hidden_layers=80
-    )
+def test_blocks_give_way_before_the_cache_does_unless_they_were_asked_for():
+    size = BlockSize(weights=400 * MIB, cache_token=4096, widest_output=1)  # so 64 MiB of cache, and 1056 to load
+    assert fit(size, 3000 * MIB, 32, None, None) == (4, 16384)
+    assert fit(size, 3000 * MIB, 2, None, None) == (2, 16384)
+    assert fit(size, 3200 * MIB, 32, 5, None) == (5, 4096)
+    with pytest.raises(InvalidRequestError, match="need 3376 MiB, but there is room for 3200"):
+        fit(size, 3200 * MIB, 32, 5, 16384)
+
+
+def test_a_containers_limit_counts_as_all_the_memory_there_is(tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "_CONTAINER", tmp_path)
+    (tmp_path / "memory.max").write_text(f"{psutil.Process().memory_info().rss + 100 * MIB}\n")
+    assert 70 * MIB < sizing.room_on(CPU, None) < 90 * MIB
 
-    def fit(spare_mib):
-        (tmp_path / "memory.max").write_text(f"{sizing.psutil.Process().memory_info().rss + (spare_mib << 20)}\n")
-        return sizing.blocks_that_fit(config, CPU, torch.bfloat16, 32768)
 
-    assert fit(2900) == 3
-    with pytest.raises(InvalidRequestError, match="too little for a block of 338 MiB and its cache of 128 MiB"):
-        fit(1000)
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads a process's peak memory from Linux")
+def test_max_memory_holds_through_the_race_long_prompts_and_many_sessions(swarm):
+    Checkpoint(SMOL).fetch()
+    (server,) = swarm.serve(SMOL, None, flags=["--max_memory", "900MiB", "--throughput", "eval"])
+    start, end = map(int, server.wait_for(r"Started: blocks (\d+):(\d+)").groups())
+    blocks = swarm.client(SMOL, "AutoDistributedModel").h[start:end]
+
+    def converse(_):
+        with blocks.inference_session() as session:
+            for length in (1200, 1, 1, 1):
+                session.step(torch.ones(1, length, blocks.config.hidden_size))
+
+    with ThreadPoolExecutor(16) as pool:  # which ask for more than the whole cache
+        list(pool.map(converse, range(16)))
+    statuses = [Path(f"/proc/{member.pid}/status").read_text() for member in family(server.process.pid)]
+    peak_mib = sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
+    print(f"{end - start} blocks peaked at {peak_mib:.0f} MiB")
+    assert 1 < end - start < 30 and peak_mib <= 900

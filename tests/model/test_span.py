@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -6,8 +8,10 @@ from tepals.core.pages import pages_for
 from tepals.model import fused, tuning
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.inputs import Inputs
+from tepals.model.loading import load_span
 from tepals.model.packing import Segment
-from tepals.model.span import SpanSettings, load_span
+from tepals.model.sizing import BlockSize
+from tepals.model.span import SpanSettings
 from tests.models import assert_close, gpt2_config, llama_config, local_blocks, save_random, states
 
 BLOCKS = Blocks(2, 6)
@@ -63,7 +67,18 @@ def test_16_bit_spans_are_as_close_as_their_precision_allows(request, family, dt
 
 def test_a_span_holds_only_its_own_blocks(gpt2):
     names = [name for name, _ in load(gpt2, tuned=False).stack.named_parameters()]
-    assert {name.rpartition(".h.")[2].partition(".")[0] for name in names} == {"2", "3", "4", "5"}
+    assert {name.split(".")[1] for name in names} == {"2", "3", "4", "5"}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_span_loads_in_parts_and_a_move_keeps_the_blocks_that_overlap(request, family, monkeypatch):
+    monkeypatch.setattr(BlockSize, "loaded_together", 1)
+    source, hidden = request.getfixturevalue(family), states(1, 9)
+    before = load(source)
+    kept = before.stack.held["5"]
+    after = load_span(Checkpoint(source), replace(before.settings, blocks=Blocks(4, 8)), before)
+    assert after.stack.held["5"] is kept and sorted(after.stack.held) == ["4", "5", "6", "7"]
+    assert_close(after.run([Segment(Inputs(hidden), 0, [[0]])], Blocks(4, 8))[0], local_blocks(source, hidden, 4, 8))
 
 
 def test_an_ill_conditioned_family_keeps_transformers_arithmetic_in_float32(gpt2, monkeypatch):

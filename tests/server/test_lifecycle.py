@@ -29,11 +29,28 @@ def assert_exact(remote, local):
 
 
 def test_with_no_flags_a_server_takes_as_many_blocks_as_fit(swarm, llama, local):
-    (server,) = swarm.serve(llama, None, flags=["--public_name", "Ada's desk", "--num_handlers", "8"])
+    (server,) = swarm.serve(
+        llama, None, flags=["--public_name", "Ada's desk", "--num_handlers", "8", "--throughput", "auto"]
+    )
     remote = swarm.client(llama)
     assert_exact(remote, local)
     server.wait_for(r"Blocks: 0:8 of 8, serving; Sessions: .*; Served: 8 tokens")
     assert record_of(remote, server).public_name == "Ada's desk" and "--num_handlers does nothing" in server.log
+
+
+def test_a_measurement_is_kept_until_it_is_asked_for_again_and_the_uplink_is_probed(swarm, gpt2):
+    def speeds(server):
+        return server.wait_for(r"it decodes (.*)\n")[1]
+
+    rehearsal = swarm.command(
+        "serve", gpt2, "--block_indices", "0:7", "--torch_dtype", "float32", "--throughput", "dry_run"
+    )
+    assert rehearsal.exit_code() == 0 and "Listening" not in rehearsal.log
+    (kept,) = swarm.serve(gpt2, "0:7", flags=["--throughput", "auto"])
+    (fresh,) = swarm.serve(gpt2, "1:8", flags=["--throughput", "eval"])
+    assert speeds(rehearsal) == speeds(kept) != speeds(fresh)
+    remote = swarm.client(gpt2)
+    wait_until(lambda: record_of(remote, fresh).network_throughput > 0, "the uplink to be announced")
 
 
 @pytest.mark.parametrize(("count", "length"), [(4, 2), (3, 3)], ids=["even", "w10 uneven"])

@@ -65,7 +65,7 @@ def test_f2_an_exception_fails_one_member_of_a_batch_alone(swarm, llama, tmp_pat
 @pytest.mark.parametrize(("family", "kernels"), [("llama", "auto"), ("llama", "plain"), ("gpt2", "auto")])
 def test_f4_everything_a_block_touches_is_on_its_device(request, swarm, family, kernels):
     source = request.getfixturevalue(family)
-    flags = ["--device", "sim:0", "--kernels", kernels]
+    flags = ["--device", "sim:0", "--kernels", kernels, "--throughput", "eval"]
     (server,) = swarm.serve(source, "0:8", flags=flags, sabotage=simulated_device.install)
     remote = swarm.client(source, max_retries=0)
     options = exactly(6, num_beams=2, attention_mask=torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]]))
@@ -73,7 +73,7 @@ def test_f4_everything_a_block_touches_is_on_its_device(request, swarm, family, 
     hidden, prompts = states(1, 5), states(8, 1, 2)
     assert_close(remote.transformer.h(hidden, prompts), local_blocks(source, hidden, prompts=prompts))
     record = record_of(remote, server)
-    assert record.device == "sim" and record.throughput > 0
+    assert record.device == "sim" and 0 < record.throughput < record.prefill_throughput
     assert "differs" not in server.log
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from difflib import get_close_matches
@@ -88,6 +89,13 @@ def number(kind: type[Number], low: float, high: float = math.inf) -> Callable[[
         raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {bounds}")
 
     return parse
+
+
+def size(text: str) -> int:
+    if (found := re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?)\s*([kmgt])(i?)b?\s*", text.lower())) and float(found[1]):
+        unit: int = (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1)
+        return round(float(found[1]) * unit)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size with a unit, like 6GiB or 500MB")
 
 
 def block_range(text: str) -> Blocks:

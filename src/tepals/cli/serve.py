@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import logging
+from dataclasses import replace
 
 from tepals.cli import options
 from tepals.cli.lifetime import run_until_stopped
@@ -16,7 +17,12 @@ _PETALS_ONLY = ("num_handlers", "prefetch_batches", "sender_threads", "min_batch
 
 # Each number's type, unit and meaning. Its default is ServerConfig's.
 _NUMBERS = {
-    "attn_cache_tokens": (options.number(int, PAGE_TOKENS, 1 << 26), "N", "the KV cache that all sessions share"),
+    "attn_cache_tokens": (
+        options.number(int, PAGE_TOKENS, 1 << 26),
+        "N",
+        "the KV cache (default: 16384, or what fits)",
+    ),
+    "max_memory": (options.size, "SIZE", "a cap such as 6GiB (default: most of what is free)"),
     "prefill_tokens": (options.number(int, 1), "N", "the most prompt tokens in one pass"),
     "balance_quality": (
         options.number(float, 0, 1),
@@ -31,8 +37,8 @@ _NUMBERS = {
 }
 
 
-def _throughput(text: str) -> float | None:
-    return None if text == "auto" else options.number(float, 1e-3, 1e9)(text)
+def _throughput(text: str) -> float | str:
+    return text if text in ("auto", "eval", "dry_run") else options.number(float, 1e-3, 1e9)(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,13 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--throughput",
         type=_throughput,
-        metavar="auto|N",
-        help="the tokens/s through one block to announce (default: measured)",
+        metavar="auto|eval|dry_run|N",
+        help="tokens/s through one block: measured and kept (the default), measured anew, only measured, or as given",
     )
     for name, (kind, unit, meaning) in _NUMBERS.items():
         usual = "" if getattr(default, name) is None else f" (default: {getattr(default, name):g})"
         add(f"--{name}", type=kind, metavar=unit, help=meaning + usual)
     options.add_checkpoint(parser)
+    add("--max_disk_space", type=options.size, metavar="SIZE", help="a cap on the weight files that Tepals has fetched")
     for name in _PETALS_ONLY:
         add(f"--{name}", help=argparse.SUPPRESS)
 
@@ -68,12 +75,12 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, name) is not None:
             logger.info("--%s does nothing: a Tepals server is one process, and batches by itself", name)
     config = ServerConfig(**options.given(args, ServerConfig))
-    node_config = options.node_config(args, "server", must_join=not args.new_swarm)
+    node_config = options.node_config(args, "server", must_join=not args.new_swarm and config.throughput != "dry_run")
 
     from tepals.cli import live_view
     from tepals.server.server import Server
 
-    server = Server(options.checkpoint(args), config, node_config)
+    server = Server(replace(options.checkpoint(args), max_disk_space=args.max_disk_space), config, node_config)
 
     async def serve() -> None:
         view = asyncio.create_task(live_view.show(server.status))

@@ -23,7 +23,7 @@ from tepals.model.pruning import load_pruned, resolve_dtype
 from tepals.model.tuning import release_memory
 from tepals.net.addresses import parse_peers
 
-_HUB_KEYWORDS = {field.name for field in fields(Checkpoint)} - {"source"}
+_HUB_KEYWORDS = {field.name for field in fields(Checkpoint)} - {"source", "max_disk_space"}
 _SETTINGS = {field.name for field in fields(ClientConfig)}
 # Only the parts that the client holds are ever read, only from safetensors, and no model's own code runs.
 _HARMLESS = {"low_cpu_mem_usage", "use_safetensors", "trust_remote_code", "dtype", "torch_dtype"}

@@ -6,6 +6,7 @@ MAX_TENSORS = 16  # in a frame
 MAX_UNSENT_BYTES = 256 << 20  # a server hangs up on a peer that leaves this much unread
 MAX_QUEUED_BYTES = 256 << 20  # of one client's steps that wait for a server's worker
 MAX_TOTAL_QUEUED_BYTES = 1 << 30  # of all clients' steps
+CAPPED_QUEUED_BYTES = 64 << 20  # the same, on a server that has a memory cap
 
 MAX_ROWS = 256
 MAX_HOPS = 256

@@ -3,6 +3,7 @@
 Every server works from the same records with no randomness, so they agree on who goes where without talking.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Placement:
     def _share(self, record: ServerRecord) -> int:
         """The tokens a second that a server adds to each of its blocks. An unmeasured one counts as typical."""
         speed = record.throughput or statistics.median([r.throughput for r in self.records if r.throughput] or [1.0])
-        return max(1, round(_UNITS * speed / len(record.blocks)))
+        return max(1, round(_UNITS * min(speed / len(record.blocks), record.network_throughput or math.inf)))
 
     def _capacity(self, *states: str) -> list[int]:
         capacity = [0] * self.model_blocks

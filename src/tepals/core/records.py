@@ -36,6 +36,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     device: Name
 
     throughput: Finite = 0.0  # decoded tokens a second through one block
+    prefill_throughput: Finite = 0.0
+    network_throughput: Finite = 0.0  # tokens a second that its uplink carries; 0 until it has met another server
     queue_seconds: Finite = 0.0  # how long a step has lately waited for its turn
     cache_tokens: Count = 0
     free_tokens: Count = 0

@@ -20,6 +20,7 @@ from tepals.core.errors import CheckpointError
 from tepals.core.text import one_line
 from tepals.model.families import check_servable, family_of
 from tepals.model.memo import remembered
+from tepals.model.shelf import Shelf, discard
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -28,6 +29,13 @@ _INERT_SETTING = re.compile(
     r"_.*|architectures|auto_map|(torch_)?dtype|transformers.*|use_cache|.*_token_id|task_specific_params"
     r"|id2label|label2id|initializer_range|.*dropout|.*_pdrop"
 )
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        stat = path.stat()
+        question = ["sha256", str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+        return remembered(question, lambda: hashlib.file_digest(file, "sha256").hexdigest())
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Checkpoint:
     token: str | bool | None = field(default=None, repr=False)
     cache_dir: str | Path | None = None
     local_files_only: bool = False
+    max_disk_space: int | None = None
 
     @cached_property
     def is_folder(self) -> bool:
@@ -79,14 +88,15 @@ class Checkpoint:
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         for shard in self._shards(wanted):
-            with self._reading(shard), safe_open(self._required(shard), framework="pt") as stored:
+            with self._reading(shard), self._shard(shard) as path, safe_open(path, framework="pt") as stored:
                 tensors |= {name: stored.get_tensor(name) for name in filter(wanted, stored.keys())}
         return tensors
 
     def fetch(self) -> None:
         """Brings every shard into `folder`."""
         for shard in self._shards(lambda _: True):
-            self._required(shard)
+            with self._reading(shard), self._shard(shard):
+                pass
 
     def optional_file(self, name: str) -> Path | None:
         if not self.is_folder and not (self.folder / name).exists():
@@ -122,23 +132,41 @@ class Checkpoint:
             raise CheckpointError(f"{_INDEX} of {self.source} does not map tensors to files beside it")
         return sorted({str(shard) for name, shard in places.items() if wanted(name)})
 
+    @contextmanager
+    def _shard(self, name: str) -> Iterator[Path]:
+        """A weight file, fetched if need be, that matches the hash that the Hub publishes."""
+        if (published := self._published(name)) is None:
+            yield self._required(name)
+            return
+        (digest, size), path = published, self.folder / name
+        is_present = path.exists() or (self.folder.parents[1] / "blobs" / digest).exists()
+        with Shelf(self.folder.parents[2], self.max_disk_space).holding(path, size, is_present):
+            if _sha256(self._required(name)) != digest:
+                if is_present:
+                    raise CheckpointError(f"{path.resolve()} does not match the Hub's hash. Delete it, and try again")
+                discard(path)
+                raise CheckpointError(f"{name} of {self.source} was damaged on its way, and was deleted. Try again")
+            yield path
+
     def _digest(self, shard: str) -> str:
+        with self._reading(shard):
+            return published[0] if (published := self._published(shard)) else _sha256(self._required(shard))
+
+    def _published(self, shard: str) -> tuple[str, int] | None:
+        """A shard's SHA-256 and size, if the Hub can be asked and has them."""
+
+        def ask() -> str:
+            with self._asking_hub(shard):
+                url = hf_hub_url(self.source, shard, revision=self.folder.name)
+                metadata = get_hf_file_metadata(url, token=self.token)
+            return f"{metadata.etag} {metadata.size}"
+
         if not self.is_folder and not self.local_files_only:
             with suppress(CheckpointError):
-                return remembered(["sha256", self.source, self.folder.name, shard], lambda: self._published(shard))
-        path = self._required(shard).resolve()
-        with self._reading(shard), path.open("rb") as file:
-            stat = path.stat()
-            question = ["sha256", str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
-            return remembered(question, lambda: hashlib.file_digest(file, "sha256").hexdigest())
-
-    def _published(self, shard: str) -> str:
-        with self._asking_hub(shard):
-            url = hf_hub_url(self.source, shard, revision=self.folder.name)
-            etag = get_hf_file_metadata(url, token=self.token).etag
-        if etag is None or len(etag) != 64:  # a small file is stored in git, which has no SHA-256 for it
-            raise CheckpointError(f"The Hub publishes no SHA-256 of {shard}")
-        return etag
+                answer = remembered(["published", self.source, self.folder.name, shard], ask)
+                if found := re.fullmatch(r"([0-9a-f]{64}) (\d+)", answer):  # a small file has only git's hash
+                    return found[1], int(found[2])
+        return None
 
     def _download(self, name: str, revision: str | None) -> Path:
         with self._asking_hub(name):

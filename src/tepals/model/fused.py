@@ -73,18 +73,17 @@ class _FusedBlock(nn.Module):
 
 
 class FusedBlocks(nn.Module):
-    def __init__(self, stock: StockBlocks, span: Blocks) -> None:
+    def __init__(self, stock: StockBlocks) -> None:
         """Takes the layers out of `stock` one by one, so the weights are never held twice."""
         super().__init__()
         self.rotary = stock.decoder.rotary_emb
-        self.first = span.start
-        self.blocks = nn.ModuleList(_FusedBlock(stock.layers.pop(span.start)) for _ in span.indices)
+        self.held = nn.ModuleDict({name: _FusedBlock(stock.held.pop(name)) for name in list(stock.held)})
 
     def forward(self, batch: PackedBatch, blocks: Blocks) -> torch.Tensor:
         hidden = batch.hidden
         cos, sin = (table[0, :, None] for table in self.rotary(hidden, batch.position_ids))
         # Rotation pairs each half of a head with the other. With the sign in the table, swapping halves is enough.
         sin[..., : sin.shape[-1] // 2].neg_()
-        for nth, block in enumerate(list(self.blocks)[blocks.start - self.first : blocks.end - self.first]):
-            hidden = block.forward(batch.prompted(hidden, nth), batch, cos, sin)
+        for nth, block in enumerate(blocks.indices):
+            hidden = self.held[str(block)].forward(batch.prompted(hidden, nth), batch, cos, sin)
         return hidden

@@ -18,7 +18,7 @@ _FORMAT = 1
 _LOCK_SECONDS = 600
 
 
-def remembered(question: list[object], compute: Callable[[], str]) -> str:
+def remembered(question: list[object], compute: Callable[[], str], *, anew: bool = False) -> str:
     """The stored answer, or else a new one. Of several processes that ask at once, one computes and the rest wait."""
     folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("tepals")) / f"memo-v{_FORMAT}"
     path = folder / f"{hashlib.sha256(json.dumps(question).encode()).hexdigest()[:32]}.json"
@@ -26,7 +26,7 @@ def remembered(question: list[object], compute: Callable[[], str]) -> str:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
-            if isinstance(stored := json.loads(path.read_bytes())["answer"], str):
+            if not anew and isinstance(stored := json.loads(path.read_bytes())["answer"], str):
                 return stored
         except (OSError, ValueError, KeyError, TypeError) as error:
             logger.debug("No stored answer in %s: %s", path, error)

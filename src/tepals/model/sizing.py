@@ -1,6 +1,7 @@
-"""How many blocks a device has room for, worked out from the config before anything is downloaded."""
+"""How many blocks, and how much cache, there is room for. It needs only the config, so nothing is downloaded first."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,44 +10,79 @@ import torch
 from transformers import MODEL_MAPPING, PreTrainedConfig
 
 from tepals.core.errors import InvalidRequestError
+from tepals.core.limits import CAPPED_QUEUED_BYTES
 from tepals.model.families import family_of
 
-_SHARE_OF_FREE = 0.8  # the rest is for a pass's activations, and for whatever else the volunteer runs
-_SPARE_BLOCKS = 2  # a block is held twice while it moves to its kernel's layout, and the race holds a sample
+USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
+
+_SHARE_OF_FREE = 0.8  # the rest is left for whatever else the volunteer runs
+_LOAD_BYTES = 64 << 20  # of weights that are loaded together
+_RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
+_DAEMON_BYTES = 64 << 20
+_PASS_TOKENS = 512
 _CONTAINER = Path("/sys/fs/cgroup")
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type not in ("cpu", "mps"):  # Apple's GPU shares the machine's memory
-        try:
-            return torch.accelerator.get_memory_info(device)[0]
-        except (RuntimeError, ValueError):
-            raise InvalidRequestError(f"{device} does not report its free memory. Give --num_blocks") from None
-    free = int(psutil.virtual_memory().available)
-    # A container is shown the host's memory, but is killed at its own limit.
-    with suppress(OSError, ValueError):
-        free = min(free, int((_CONTAINER / "memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
+@dataclass(frozen=True)
+class BlockSize:
+    """In bytes, for the model's largest block."""
+
+    weights: int
+    cache_token: int
+    widest_output: int  # of one token
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, dtype: torch.dtype) -> "BlockSize":
+        stock: Any = MODEL_MAPPING[type(config)]
+        with torch.device("meta"):
+            layers = getattr(stock(config), family_of(config.model_type).layers)
+        weights = max(sum(parameter.numel() for parameter in layer.parameters()) for layer in layers)
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        widest = max(max(parameter.shape) for parameter in layers.parameters())
+        return cls(weights * dtype.itemsize, 2 * heads * head_size * dtype.itemsize, 4 * widest)
+
+    @property
+    def loaded_together(self) -> int:
+        return max(1, _LOAD_BYTES // self.weights)
+
+    def peak(self, blocks: int, cache_tokens: int) -> int:
+        """The most that a span takes. A server that moves loads with its cache in place, so the cache always counts."""
+        cache = self.cache_token * cache_tokens
+        # Weights that are loading exist as the file, in the dtype, and in a kernel's layout.
+        loading = 2 * min(blocks, self.loaded_together) * self.weights + _RACE_BYTES
+        # A pass gathers one block's contexts, padded up to double. A step has an input, an output and a frame.
+        serving = 3 * cache + 6 * _PASS_TOKENS * self.widest_output + 3 * CAPPED_QUEUED_BYTES
+        return blocks * (self.weights + cache) + max(loading, serving)
 
 
-def block_bytes(config: PreTrainedConfig, dtype: torch.dtype, cache_tokens: int) -> tuple[int, int]:
-    """The weights of the largest block, and its cache when that is full."""
-    stock: Any = MODEL_MAPPING[type(config)]
-    with torch.device("meta"):
-        layers = getattr(stock(config), family_of(config.model_type).layers)
-    weights = max(sum(parameter.numel() for parameter in layer.parameters()) for layer in layers)
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return weights * dtype.itemsize, 2 * heads * head_size * cache_tokens * dtype.itemsize
+def room_on(device: torch.device, max_memory: int | None) -> int:
+    """The bytes that a span may take. On a CPU, `max_memory` also has to hold this process and its daemon."""
+    own = psutil.Process().memory_info().rss
+    if device.type in ("cpu", "mps"):  # Apple's GPU shares the machine's memory
+        if max_memory is not None:
+            return max_memory - own - _DAEMON_BYTES
+        free = psutil.virtual_memory().available
+        # A container is shown the host's memory, but is killed at its own limit.
+        with suppress(OSError, ValueError):
+            free = min(free, int((_CONTAINER / "memory.max").read_text()) - own)
+        return int(_SHARE_OF_FREE * free)
+    try:
+        return max_memory or int(_SHARE_OF_FREE * torch.accelerator.get_memory_info(device)[0])
+    except (RuntimeError, ValueError):
+        raise InvalidRequestError(f"{device} does not report its free memory. Give --max_memory") from None
 
 
-def blocks_that_fit(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype, cache_tokens: int) -> int:
-    weights, cache = block_bytes(config, dtype, cache_tokens)
-    free = free_bytes(device)
-    count = int(_SHARE_OF_FREE * free - _SPARE_BLOCKS * weights) // (weights + cache)
-    if count < 1:
-        raise InvalidRequestError(
-            f"{device} has {free >> 20} MiB free, too little for a block of {weights >> 20} MiB and its cache "
-            f"of {cache >> 20} MiB, with room to load. Free some, lower --attn_cache_tokens, or use a 16-bit dtype"
-        )
-    return min(count, int(config.num_hidden_layers))
+def fit(size: BlockSize, room: int, most_blocks: int, blocks: int | None, cache_tokens: int | None) -> tuple[int, int]:
+    """Fills in whichever of `blocks` and `cache_tokens` is None. The cache shrinks only when nothing else fits."""
+    counts = [blocks] if blocks else range(most_blocks, 0, -1)
+    tokens = cache_tokens or USUAL_CACHE_TOKENS
+    while not (count := next((count for count in counts if size.peak(count, tokens) <= room), 0)):
+        if cache_tokens or tokens <= LEAST_CACHE_TOKENS:
+            raise InvalidRequestError(
+                f"{counts[-1]} block(s) with a cache of {tokens} tokens need {size.peak(counts[-1], tokens) >> 20} "
+                f"MiB, but there is room for {max(0, room) >> 20}. Free some memory or raise --max_memory, "
+                "or ask for fewer blocks, a smaller --attn_cache_tokens or a 16-bit dtype"
+            )
+        tokens //= 2
+    return count, tokens

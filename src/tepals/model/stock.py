@@ -22,8 +22,11 @@ class _Absent(nn.Module):
 
 
 class StockBlocks(nn.Module):
-    def __init__(self, decoder: Any) -> None:
+    def __init__(self, decoder: Any, span: Blocks) -> None:
         super().__init__()
+        name = family_of(decoder.config.model_type).layers
+        self.held = nn.ModuleDict({str(block): getattr(decoder, name)[block] for block in span.indices})
+        setattr(decoder, name, nn.ModuleList())
         self.decoder = decoder
 
     @classmethod
@@ -41,13 +44,7 @@ class StockBlocks(nn.Module):
                 layers[block] = _Absent()
 
         pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
-        return cls(load_pruned(pruned, checkpoint, config, dtype, lambda block: block in span.indices))
-
-    @property
-    def layers(self) -> nn.ModuleList:
-        """Indexed by the model's block numbers."""
-        layers: nn.ModuleList = getattr(self.decoder, family_of(self.decoder.config.model_type).layers)
-        return layers
+        return cls(load_pruned(pruned, checkpoint, config, dtype, lambda block: block in span.indices), span)
 
     def reference(self, hidden: torch.Tensor, blocks: Blocks) -> torch.Tensor:
         """Whole sequences through transformers' own attention, with no cache: what faster paths are checked against."""
@@ -67,16 +64,17 @@ class StockBlocks(nn.Module):
 
         So whatever it does to embeddings before the first layer, or to the result after the last, needs no undoing.
         """
-        layers = self.layers
 
         def run_layer(block: int, passed: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             nonlocal hidden
             if blocks.start <= block < blocks.end:
-                hidden = layers[block](
+                hidden = self.held[str(block)](
                     batch.prompted(hidden, block - blocks.start) if batch else hidden, *args, **kwargs
                 )
             return passed
 
-        twin = with_layers(self.decoder, [partial(run_layer, block) for block in range(len(layers))])
+        twin = with_layers(
+            self.decoder, [partial(run_layer, block) for block in range(self.decoder.config.num_hidden_layers)]
+        )
         twin.forward(inputs_embeds=hidden, **arguments)
         return hidden

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import logging
 import math
 import platform
@@ -25,7 +26,8 @@ BLOCK_WORKLOAD = {1: 0.6, 8: 0.2, 64: 0.2}
 HEAD_WORKLOAD = {1: 0.8, 8: 0.2}
 
 _SAMPLE_WEIGHTS = 24 << 20  # more than a CPU's cache holds, as a span is
-_MATRIX_WEIGHTS = 12 << 20
+_MATRIX_WEIGHTS = 4 << 20
+_SAMPLE_MATRICES = 32
 _ROUNDS = 3
 _MARGIN = 0.95  # a kernel must beat the plain one clearly, not by noise
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}  # two roundings, in 16 bits
@@ -45,7 +47,7 @@ def tune(
     first = _matrix(getattr(*places[0])).weight
     question = [
         *("kernel", model, list(first.shape), str(first.dtype), list(entrants), list(workload.items())),
-        *(platform.node(), _processor(first.device), torch.get_num_threads(), torch.__version__),
+        *machine(first.device),
     ]
     del first
     winner = entrants.get(remembered(question, lambda: _race(entrants, _sample(places), workload)), Kernel)
@@ -78,12 +80,14 @@ def _matrix(layer: nn.Linear | Conv1D) -> _Matrix:
 
 
 def _sample(places: Sequence[tuple[nn.Module, str]]) -> list[_Matrix]:
+    """If there are too few matrices to overflow the CPU's cache, copies of them make up the rest."""
     sample: list[_Matrix] = []
-    for place in places:
+    for nth, place in enumerate(itertools.islice(itertools.cycle(places), _SAMPLE_MATRICES)):
         if sum(matrix.weight.numel() for matrix in sample) < _SAMPLE_WEIGHTS:
             weight, bias = _matrix(getattr(*place))
             outputs = _MATRIX_WEIGHTS // weight.shape[1]
-            sample.append(_Matrix(weight[:outputs], None if bias is None else bias[:outputs]))
+            weight = weight[:outputs] if nth < len(places) else weight[:outputs].clone()
+            sample.append(_Matrix(weight, None if bias is None else bias[:outputs]))
     return sample
 
 
@@ -119,6 +123,7 @@ def _race(entrants: dict[str, type[Kernel]], sample: Sequence[_Matrix], workload
             seconds = {rows: _seconds(kernels, sample, rows) for rows in workload}
             logger.debug("The %s kernel takes, by rows: %s", name, seconds)
             scores[name] = math.prod(seconds[rows] ** share for rows, share in workload.items())
+        del kernels
     scores[Kernel.name] *= _MARGIN
     return min(scores, key=scores.__getitem__)
 
@@ -133,7 +138,7 @@ def _seconds(kernels: Sequence[Kernel], sample: Sequence[_Matrix], rows: int) ->
     return best
 
 
-def _processor(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{device.type} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+def machine(device: torch.device) -> list[object]:
+    """Everything about this machine that a remembered timing depends on."""
+    processor = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    return [platform.node(), platform.machine(), device.type, processor, torch.get_num_threads(), torch.__version__]

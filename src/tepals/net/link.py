@@ -43,12 +43,12 @@ class Link:
                 asyncio.get_running_loop().call_soon(self._flush)
             self._outbox += encode_frame(Frame(message, tensors))
 
-    async def ping(self) -> float:
-        """The round trip, in seconds."""
+    async def ping(self, ballast: Mapping[str, RawTensor] = NO_TENSORS) -> float:
+        """The round trip, in seconds. Any `ballast` is carried one way."""
         loop, nonce = asyncio.get_running_loop(), next(self._nonces)
         began, self._pings[nonce] = loop.time(), asyncio.Event()
         try:
-            self.send(Ping(nonce))
+            self.send(Ping(nonce), ballast)
             if self.ended is None:
                 await asyncio.wait_for(self._pings[nonce].wait(), 2 * self._patience)
         except TimeoutError:

@@ -17,8 +17,9 @@ class ServerConfig:
     device: str = "auto"
     torch_dtype: str = "auto"
     kernels: str = "auto"
-    throughput: float | None = None  # None measures it
-    attn_cache_tokens: int = 16384
+    throughput: float | str = "auto"  # or "eval" or "dry_run"
+    attn_cache_tokens: int | None = None  # None is the usual size, or what fits
+    max_memory: int | None = None
     prefill_tokens: int = 128  # in one pass, and so the most that a decode step waits behind
     update_period: float = 20.0
     expiration: float | None = None

@@ -1,22 +1,96 @@
-"""Measures a span through the code that serves it, cache included."""
+"""Measures a server as a client would see it: frames, scheduler, cache and compute thread included."""
 
+import asyncio
+import secrets
+import socket
 import statistics
 import time
+from contextlib import suppress
+from importlib.metadata import version
 
+import msgspec
 import torch
 
-from tepals.core.limits import PAGE_TOKENS
+from tepals.core.errors import NetworkError, ServerError
+from tepals.core.frames import Frame, RawTensor
+from tepals.core.messages import Close, Open, Refusal, Step
+from tepals.core.records import ServerRecord
 from tepals.model.inputs import Inputs
-from tepals.model.packing import Segment
+from tepals.model.memo import remembered
 from tepals.model.span import Span
+from tepals.model.tuning import machine
+from tepals.net.dialer import Dialer
+from tepals.net.link import Link
+from tepals.server.sessions import CLIENT_PATIENCE, Sessions
+
+_PREFILL_TOKENS, _DECODE_STEPS = 64, 15
+_TRIP_SECONDS = 0.03  # the rest of a route. It lets the CPU's caches go cold, as they do between real steps
+_WEEK = 7 * 24 * 3600
+_PROBE_BYTES = (1 << 17, 1 << 20, 1 << 23)  # the next size is tried only if the last went quickly
+_PROBE_SECONDS = 0.25
+_PROBED_PEERS = 3
 
 
-def decode_throughput(span: Span) -> float:
-    """Tokens a second through one block. It writes to the first page, so it must run before any session opens."""
-    blocks, seconds = span.settings.blocks, []
-    states = torch.randn(PAGE_TOKENS, 1, 1, span.config.hidden_size, generator=torch.Generator().manual_seed(0))
-    for position, hidden in enumerate(states):
-        began = time.perf_counter()
-        span.run([Segment(Inputs(hidden), position, [[0]])], blocks)
-        seconds.append(time.perf_counter() - began)
-    return len(blocks) / statistics.median(seconds)
+class Speeds(msgspec.Struct, frozen=True):
+    """Tokens a second through one block."""
+
+    decode: float
+    prefill: float
+
+
+async def measure_compute(span: Span, sessions: Sessions, model: str, *, anew: bool) -> Speeds:
+    """The worker must be running. A result is kept for up to a week, or until `anew` replaces it."""
+    loop, settings = asyncio.get_running_loop(), span.settings
+    question = ["speeds", model, len(settings.blocks), str(settings.dtype), span.path, version("tepals")]
+    question += [*machine(settings.device), time.time() // _WEEK]
+
+    def measure() -> str:
+        speeds = asyncio.run_coroutine_threadsafe(_time_a_session(span, sessions, model), loop).result()
+        return msgspec.json.encode(speeds).decode()
+
+    answer = await asyncio.to_thread(remembered, question, measure, anew=anew)
+    try:
+        return msgspec.json.decode(answer, type=Speeds)
+    except msgspec.DecodeError:
+        return await measure_compute(span, sessions, model, anew=True)
+
+
+async def _time_a_session(span: Span, sessions: Sessions, model: str) -> Speeds:
+    near, far = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
+    link, replies = Link("itself", near, patience=CLIENT_PATIENCE), asyncio.Queue[Frame]()
+    ends = asyncio.gather(link.run(replies.put_nowait), sessions.serve_link("itself", *far))
+    key, blocks, served = secrets.token_bytes(16), span.settings.blocks, sessions.tokens_served
+    room = min(span.config.max_position_embeddings, span.settings.cache_tokens)
+    length = max(1, min(_PREFILL_TOKENS, room - 1))
+    hidden = torch.randn(1, length, span.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    steps = [(0, hidden)] * 2 + [(min(length, room - 1), hidden[:, :1])] * _DECODE_STEPS
+    try:
+        link.send(Open(key, model, blocks.start, blocks.end, time.time()))
+        seconds = []
+        for number, (position, states) in enumerate(steps):
+            await asyncio.sleep(_TRIP_SECONDS)
+            began = time.perf_counter()
+            link.send(Step(key, number, position), Inputs(states).encode())
+            if isinstance(reply := (await replies.get()).message, Refusal):
+                raise ServerError(f"Blocks {blocks} failed while their speed was measured: {reply.reason}")
+            seconds.append(time.perf_counter() - began)
+        link.send(Close(key))
+    finally:
+        link.close("the measurement is over")
+        await ends
+        sessions.tokens_served = served
+    return Speeds(len(blocks) / statistics.median(seconds[2:]), len(blocks) * length / min(seconds[:2]))
+
+
+async def measure_upload(dialer: Dialer, peers: list[ServerRecord]) -> float:
+    """Bytes a second to the best of a few servers, or 0 if none answers. No host outside the swarm is used."""
+    best = 0.0
+    for peer in peers[:_PROBED_PEERS]:
+        with suppress(NetworkError):
+            rtt, link = await dialer.rtt(peer.peer), await dialer.link(peer.peer)
+            for size in _PROBE_BYTES:
+                seconds = await link.ping({"ballast": RawTensor("uint8", (size,), bytearray(size))})
+                best = max(best, size / max(seconds - rtt, seconds / 4))
+                if seconds - rtt > _PROBE_SECONDS:
+                    break
+    return best

@@ -5,6 +5,7 @@ import random
 
 from tepals.core.blocks import Blocks
 from tepals.core.placement import Placement
+from tepals.core.records import ONLINE
 from tepals.server.announcer import Announcer
 from tepals.server.config import ServerConfig
 
@@ -28,7 +29,8 @@ async def wait_for_better_span(announcer: Announcer, config: ServerConfig) -> Bl
     while True:
         await asyncio.sleep(config.mean_balance_check_period * random.uniform(0.5, 1.5))
         placement = await _placement(announcer)
-        own = placement.records[-1]
+        if (own := placement.records[-1]).state != ONLINE:
+            continue
         # A large swarm takes a while to weigh, and heartbeats must go on meanwhile.
         span = await asyncio.to_thread(placement.better_span, own, quality)
         if span and (

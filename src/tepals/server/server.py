@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import gc
 import logging
+import random
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
@@ -20,16 +21,16 @@ from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONL
 from tepals.core.scheduler import Scheduler
 from tepals.core.text import one_line
 from tepals.model.checkpoint import Checkpoint
+from tepals.model.loading import load_span
 from tepals.model.pruning import resolve_dtype
-from tepals.model.sizing import blocks_that_fit
-from tepals.model.span import SpanSettings, load_span, resolve_device
-from tepals.model.tuning import release_memory
+from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, fit, room_on
+from tepals.model.span import Span, SpanSettings, resolve_device
 from tepals.model.versions import untested_libraries
 from tepals.net.dialer import Dialer
 from tepals.net.node import Node, NodeConfig
 from tepals.server.announcer import Announcer
 from tepals.server.config import ServerConfig
-from tepals.server.measure import decode_throughput
+from tepals.server.measure import Speeds, measure_compute, measure_upload
 from tepals.server.placer import choose_span, wait_for_better_span
 from tepals.server.sessions import Request, Sessions
 from tepals.server.status import Status
@@ -82,11 +83,16 @@ class Server:
             logger.warning("This release was not tested with %s", library)
         settings = await self._off_loop(self._resolve)
         scheduler = Scheduler[Request](PageLedger(pages_for(settings.cache_tokens)), self._config.prefill_tokens)
-        self._sessions = Sessions(scheduler, self._model_config, self._checkpoint.fingerprint, self._dialer)
+        queue = limits.CAPPED_QUEUED_BYTES if self._config.max_memory else limits.MAX_TOTAL_QUEUED_BYTES
+        self._sessions = Sessions(scheduler, self._model_config, self._checkpoint.fingerprint, self._dialer, queue)
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
         async with AsyncExitStack() as running:
             running.callback(self._compute.shutdown, wait=False)
+            if self._config.throughput == "dry_run":
+                span, worker = await self._load_span(settings, None)
+                await _first(self._measure(span), worker.run())
+                return
             await running.enter_async_context(self._node)
             for address in await self._node.addresses():
                 logger.info("Listening at %s", address)
@@ -102,20 +108,24 @@ class Server:
         config, device, name = self._config, resolve_device(self._config.device), self._checkpoint.name
         self._model_config = model = self._checkpoint.config()
         whole, dtype = Blocks(0, model.num_hidden_layers), resolve_dtype(config.torch_dtype, model)
-        if (blocks := config.block_indices) is None:
-            blocks = Blocks(0, config.num_blocks or blocks_that_fit(model, device, dtype, config.attn_cache_tokens))
-        elif config.num_blocks not in (None, len(blocks)):
-            raise InvalidRequestError(
-                f"--block_indices {blocks} is not --num_blocks {config.num_blocks}. Give only one"
-            )
-        if not whole.holds(blocks):
-            flag = f"--block_indices is {blocks}" if config.block_indices else f"--num_blocks is {len(blocks)}"
+        count = len(config.block_indices) if config.block_indices else config.num_blocks
+        if config.num_blocks not in (None, count):
+            raise InvalidRequestError(f"--block_indices has {count} blocks, and --num_blocks differs. Give only one")
+        if not whole.holds(config.block_indices or Blocks(0, count or 1)):
+            flag = f"--block_indices is {config.block_indices}" if config.block_indices else f"--num_blocks is {count}"
             raise InvalidRequestError(f"{flag}, but {name} has blocks {whole}")
+        cache_tokens = config.attn_cache_tokens or USUAL_CACHE_TOKENS
+        # A volunteer who names the blocks, and sets no cap, is trusted to have room for them.
+        if count is None or config.max_memory is not None:
+            room = room_on(device, config.max_memory)
+            count, cache_tokens = fit(BlockSize.of(model, dtype), room, len(whole), count, config.attn_cache_tokens)
+            logger.info(
+                "Taking %d blocks and a cache of %d tokens, with room for %d MiB", count, cache_tokens, room >> 20
+            )
+        blocks = config.block_indices or Blocks(0, count)
         logger.info("Model %s has the fingerprint %s", name, self._checkpoint.fingerprint)
         tuned = config.kernels == "auto"
-        return SpanSettings(
-            blocks=blocks, device=device, dtype=dtype, cache_tokens=config.attn_cache_tokens, tuned=tuned
-        )
+        return SpanSettings(blocks=blocks, device=device, dtype=dtype, cache_tokens=cache_tokens, tuned=tuned)
 
     def _first_record(self, settings: SpanSettings) -> ServerRecord:
         config, model_blocks = self._config, self._model_config.num_hidden_layers
@@ -134,9 +144,9 @@ class Server:
             start=settings.blocks.start,
             end=settings.blocks.end,
             movable=has_choice and config.balance_quality > 0,
-            dtype=str(settings.dtype).removeprefix("torch."),
+            dtype=_name(settings.dtype),
             device=settings.device.type,
-            throughput=config.throughput or 0.0,
+            throughput=0.0 if isinstance(config.throughput, str) else config.throughput,
             cache_tokens=self._sessions.scheduler.ledger.total * limits.PAGE_TOKENS,
         )
 
@@ -151,48 +161,70 @@ class Server:
         if self._announcer.record.state == CHOOSING:
             await self._announcer.announce()
             blocks = await choose_span(self._announcer)
+        span = None
         while blocks is not None and not self._stopping.is_set():
             await self._announcer.announce(state=JOINING, start=blocks.start, end=blocks.end)
-            blocks = await self._serve_span(dataclasses.replace(settings, blocks=blocks))
-            self._worker = None
-            await self._off_loop(release_memory)
+            span, worker = await self._load_span(dataclasses.replace(settings, blocks=blocks), span)
+            blocks = await _first(self._serve_span(span), worker.run())
 
-    async def _serve_span(self, settings: SpanSettings) -> Blocks | None:
-        """Returns the span to move to, or None to stop."""
-        announcer, blocks = self._announcer, settings.blocks
-        logger.info("Loading blocks %s in %s on %s", blocks, announcer.record.dtype, settings.device)
-        span = await self._off_loop(lambda: load_span(self._checkpoint, settings))
-        # It is measured once. A figure that changed with each move could keep the swarm moving.
-        throughput = announcer.record.throughput or await self._off_loop(lambda: decode_throughput(span))
+    async def _load_span(self, settings: SpanSettings, previous: Span | None) -> tuple[Span, Worker]:
+        self._worker = None
+        logger.info("Loading blocks %s in %s on %s", settings.blocks, _name(settings.dtype), settings.device)
+        span = await self._off_loop(lambda: load_span(self._checkpoint, settings, previous))
         self._worker = Worker(span, self._sessions, self._compute, self._config.stall_timeout)
-        self._sessions.admit(blocks)
+        self._sessions.admit(settings.blocks)
+        return span, self._worker
+
+    async def _measure(self, span: Span) -> Speeds:
+        anew = self._config.throughput != "auto"
+        speeds = await measure_compute(span, self._sessions, self._checkpoint.fingerprint, anew=anew)
+        logger.info("Through one block, it decodes %.0f tokens/s and prefills %.0f", speeds.decode, speeds.prefill)
+        return speeds
+
+    async def _measure_uplink(self) -> None:
+        """Tries until there is another server to measure against."""
+        while not self._announcer.record.network_throughput:
+            online = [record for record in await self._announcer.others() if record.state == ONLINE]
+            if upload := await measure_upload(self._dialer, random.sample(online, len(online))):
+                logger.info("Its uplink carries %.0f Mbit/s", upload * 8 / 1e6)
+                # Each token leaves twice, as float32: to the next server, and to the client.
+                await self._announcer.announce(network_throughput=upload / (2 * 4 * self._model_config.hidden_size))
+            else:
+                await asyncio.sleep(3 * self._config.update_period)
+
+    async def _serve_span(self, span: Span) -> Blocks | None:
+        """Returns the span to move to, or None to stop."""
+        announcer, blocks = self._announcer, span.settings.blocks
 
         async def serve() -> None:
-            while not await announcer.announce(state=ONLINE, throughput=throughput):
+            speeds = {}
+            # It is measured once. A figure that changed with each move could keep the swarm moving.
+            if not announcer.record.throughput:
+                measured = await self._measure(span)
+                speeds = {"throughput": measured.decode, "prefill_throughput": measured.prefill}
+            while not await announcer.announce(state=ONLINE, **speeds):
                 await asyncio.sleep(1)
             logger.info(
                 "Started: blocks %s of %s, as %s, at %.0f tokens/s a block",
-                *(blocks, self._checkpoint.name, span.path, throughput),
+                *(blocks, self._checkpoint.name, span.path, announcer.record.throughput),
             )
             self._has_served = True
-            await announcer.keep_surveying(self._dialer)
+            probes = [self._measure_uplink()] if isinstance(self._config.throughput, str) else []
+            await asyncio.gather(announcer.keep_surveying(self._dialer), *probes)
 
         async def stop() -> None:
             await self._stopping.wait()
 
-        async def serve_then_drain() -> Blocks | None:
-            moves = [wait_for_better_span(announcer, self._config)] if announcer.record.movable else []
-            target = await _first(serve(), stop(), *moves)
-            if target is None:
-                logger.info("Draining for up to %g s. Press Ctrl-C again to stop at once", self._config.drain_timeout)
-                news: dict[str, Any] = {"state": OFFLINE}
-            else:
-                logger.info("Moving from blocks %s to %s, where the swarm is weaker", blocks, target)
-                news = {"state": JOINING, "start": target.start, "end": target.end}
-            await asyncio.gather(announcer.announce(**news), self._sessions.drain(self._config.drain_timeout))
-            return target
-
-        return await _first(serve_then_drain(), self._worker.run())
+        moves = [wait_for_better_span(announcer, self._config)] if announcer.record.movable else []
+        target = await _first(serve(), stop(), *moves)
+        if target is None:
+            logger.info("Draining for up to %g s. Press Ctrl-C again to stop at once", self._config.drain_timeout)
+            news: dict[str, Any] = {"state": OFFLINE}
+        else:
+            logger.info("Moving from blocks %s to %s, where the swarm is weaker", blocks, target)
+            news = {"state": JOINING, "start": target.start, "end": target.end}
+        await asyncio.gather(announcer.announce(**news), self._sessions.drain(self._config.drain_timeout))
+        return target
 
     async def _withdraw(self) -> None:
         logger.info("Stopping")
@@ -200,6 +232,10 @@ class Server:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._announcer.announce(state=OFFLINE), _WITHDRAW_SECONDS)
         await self._dialer.close()
+
+
+def _name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 async def _first(*jobs: Awaitable[Result | None]) -> Result | None:

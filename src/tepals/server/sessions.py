@@ -53,7 +53,9 @@ class _Owner:
 
 
 class Sessions:
-    def __init__(self, scheduler: Scheduler[Request], config: PreTrainedConfig, model: str, dialer: Dialer) -> None:
+    def __init__(
+        self, scheduler: Scheduler[Request], config: PreTrainedConfig, model: str, dialer: Dialer, max_queued_bytes: int
+    ) -> None:
         self.scheduler = scheduler
         self.changed = asyncio.Event()  # there may be work for the worker
         self.unavailable: str | None = "it is still loading"  # why sessions are refused, if they are
@@ -62,7 +64,7 @@ class Sessions:
         self._links: set[Link] = set()
         self._owners: dict[Session[Request], _Owner] = {}
         self._by_peer: defaultdict[str, set[Session[Request]]] = defaultdict(set)
-        self._queued_bytes = 0
+        self._queued_bytes, self._max_queued_bytes = 0, max_queued_bytes
         self.tokens_served = 0
 
     async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -182,7 +184,7 @@ class Sessions:
         if session.has_seen(step.number):
             return
         peers_bytes = sum(self._owners[own].queued_bytes for own in self._by_peer[self._owners[session].link.peer])
-        if peers_bytes > limits.MAX_QUEUED_BYTES or self._queued_bytes > limits.MAX_TOTAL_QUEUED_BYTES:
+        if peers_bytes > limits.MAX_QUEUED_BYTES or self._queued_bytes > self._max_queued_bytes:
             self.refuse(session, Fault.BUSY, "too many steps are waiting")
             return
         try:
