@@ -26,7 +26,7 @@ benchmark: $(INSTALLED)
 
 # Pins what .venv holds now. torch's pin drops its build, such as +cpu, so that any machine can meet it.
 constraints:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	$(BIN)/pip freeze --all --exclude pip --exclude-editable | sed 's/+.*//' > constraints.txt
 
 # pip gets no input, so that lines piped to `make demo` reach the chat.
 $(INSTALLED): pyproject.toml constraints.txt

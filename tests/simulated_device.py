@@ -66,7 +66,8 @@ def install(misplace=None):
     def run_and_inspect(span, segments, blocks):
         outputs = run_span(span, segments, blocks)
         # Copying across devices is legal, so the cache's place is checked outright.
-        cache = [span.pool.attended, *(tensor for pair in span.pool.blocks.values() for tensor in pair)]
+        (pool,) = span.pools
+        cache = [pool.attended, *(tensor for pair in pool.blocks.values() for tensor in pair)]
         assert len(cache) > 1 and {tensor.device.type for tensor in cache} == {"sim"}
         return outputs
 

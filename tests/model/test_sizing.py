@@ -21,14 +21,16 @@ CPU, MIB = torch.device("cpu"), 1 << 20
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 def test_the_estimate_is_what_a_loaded_block_holds(request, model):
     checkpoint = Checkpoint(request.getfixturevalue(model))
-    settings = SpanSettings(blocks=Blocks(1, 2), device=CPU, dtype=torch.bfloat16, cache_tokens=64, tuned=False)
+    settings = SpanSettings(blocks=Blocks(1, 2), devices=(CPU,), dtype=torch.bfloat16, cache_tokens=64, tuned=False)
     span, size = load_span(checkpoint, settings), BlockSize.of(checkpoint.config(), torch.bfloat16)
     assert size.weights == sum(tensor.nbytes for tensor in span.stack.parameters())
-    assert size.cache_token * 64 == sum(tensor.nbytes for tensor in span.pool.blocks[1])
+    assert size.cache_token * 64 == sum(tensor.nbytes for tensor in span.pools[0].blocks[1])
 
 
 def test_blocks_give_way_before_the_cache_does_unless_they_were_asked_for():
-    size = BlockSize(weights=400 * MIB, cache_token=4096, widest_output=1)  # so 64 MiB of cache, and 1056 to load
+    size = BlockSize(
+        weights=400 * MIB, stored=400 * MIB, cache_token=4096, widest_output=1
+    )  # so 64 MiB of cache, and 1056 to load
     assert fit(size, 3000 * MIB, 32, None, None) == (4, 16384)
     assert fit(size, 3000 * MIB, 2, None, None) == (2, 16384)
     assert fit(size, 3200 * MIB, 32, 5, None) == (5, 4096)

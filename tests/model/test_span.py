@@ -28,7 +28,7 @@ CONFIGS = {
 
 
 def load(source, dtype=torch.float32, tuned=True):
-    settings = SpanSettings(blocks=BLOCKS, device=torch.device("cpu"), dtype=dtype, cache_tokens=2048, tuned=tuned)
+    settings = SpanSettings(blocks=BLOCKS, devices=(torch.device("cpu"),), dtype=dtype, cache_tokens=2048, tuned=tuned)
     return load_span(Checkpoint(source), settings)
 
 
@@ -39,7 +39,7 @@ def test_sessions_that_share_a_pass_match_their_own_runs(tmp_path, config, tuned
     span = load(source, tuned=tuned)
     assert ("fused" in span.path) == (tuned and config.model_type == "llama")
     # Pages in no order, in a pool full of NaN: a read of a wrong slot cannot go unnoticed.
-    for pair in span.pool.blocks.values():
+    for pair in span.pools[0].blocks.values():
         with torch.inference_mode():
             torch._foreach_add_(pair, torch.nan)
     pages = iter(torch.randperm(128, generator=torch.Generator().manual_seed(0)).tolist())
@@ -62,7 +62,7 @@ def test_16_bit_spans_are_as_close_as_their_precision_allows(request, family, dt
     (output,) = span.run([Segment(Inputs(hidden), 0, [[0]])], BLOCKS)
     expected = local_blocks(source, hidden, 2, 6)
     assert 1e-5 < (output - expected).norm() / expected.norm() < error
-    assert {keys.dtype for keys, _ in span.pool.blocks.values()} == {dtype}
+    assert {keys.dtype for keys, _ in span.pools[0].blocks.values()} == {dtype}
 
 
 def test_a_span_holds_only_its_own_blocks(gpt2):

@@ -52,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dht_prefix", type=options.short_name, metavar="NAME", help="serve only clients that give the same prefix")
     add("--device", help="any torch device (default: an accelerator if there is one, else cpu)")
     add("--torch_dtype", choices=options.DTYPES, help="the precision of the blocks (default: the checkpoint's)")
+    add("--quant_type", choices=["none", "int8", "nf4"], help="hold more blocks, inexactly (default: none)")
+    add("--tensor_parallel_devices", nargs="+", metavar="DEVICE", help="split each block over these devices")
     add("--kernels", choices=["auto", "plain"], help="plain turns the tuned path off (default: auto)")
     add(
         "--throughput",

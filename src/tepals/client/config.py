@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tepals.core.errors import InvalidRequestError
+from tepals.core.records import ServerRecord
 from tepals.core.retry import RetryPolicy
 
 _SECONDS = (
@@ -25,6 +26,7 @@ class ClientConfig(RetryPolicy):
     """Use only the servers that were started with this prefix."""
     allowed_servers: Sequence[str] | None = None
     blocked_servers: Sequence[str] | None = None
+    allow_quantized_servers: bool = True
     use_server_to_server: bool = True
     """Whether servers pass states straight on. If not, every hop goes through the client."""
     show_route: bool | str = False
@@ -61,7 +63,7 @@ class ClientConfig(RetryPolicy):
         """The settings among `values`, which may hold other things too."""
         return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
 
-    def admits(self, peer: str) -> bool:
-        return (self.allowed_servers is None or peer in self.allowed_servers) and peer not in (
-            self.blocked_servers or ()
-        )
+    def admits(self, record: ServerRecord) -> bool:
+        allowed = self.allowed_servers is None or record.peer in self.allowed_servers
+        precise_enough = self.allow_quantized_servers or record.quant_type == "none"
+        return allowed and precise_enough and record.peer not in (self.blocked_servers or ())

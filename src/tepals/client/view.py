@@ -65,7 +65,7 @@ class SwarmView:
         """The servers that may be routed to."""
         now, prefix = time.time(), settings.dht_prefix or ""
         records = (server.record for server in self._servers.values())
-        return [record for record in records if record.serves(self.model, prefix, now) and settings.admits(record.peer)]
+        return [record for record in records if record.serves(self.model, prefix, now) and settings.admits(record)]
 
     def candidate(self, record: ServerRecord, tokens: int, lost: int) -> Candidate:
         """For a step that needs `tokens` of cache, and has lost this server `lost` times."""
@@ -135,7 +135,9 @@ class SwarmView:
         hints = {
             "A server is still loading.": any(record.state in (CHOOSING, JOINING) for record in ours),
             f"Some servers of this model have another dht_prefix: {prefixes[:5]}.": prefixes,
-            "allowed_servers or blocked_servers rules some out.": any(not settings.admits(r.peer) for r in ours),
+            "allowed_servers, blocked_servers or allow_quantized_servers rules some out.": any(
+                not settings.admits(r) for r in ours
+            ),
             f"Servers with other weights or another config are never used; they hold {others[:5]}.": others,
         }
         return " ".join(text for text, applies in hints.items() if applies)

@@ -33,6 +33,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     end: Boundary
     movable: bool = False  # it chose its span, and will move if the swarm needs it
     dtype: Name
+    quant_type: Name = "none"
     device: Name
 
     throughput: Finite = 0.0  # decoded tokens a second through one block

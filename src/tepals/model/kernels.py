@@ -13,6 +13,7 @@ class Kernel:
 
     name: ClassVar[str] = "plain"
     cpu_only: ClassVar[bool] = False
+    tolerance: ClassVar[float] = 0.0  # the relative error of a lossy kernel
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         self.dtype, self.device, self.bias = weight.dtype, weight.device, bias

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,10 @@ from tepals.model.checkpoint import Checkpoint
 from tepals.model.families import family_of
 from tepals.model.fused import FusedBlocks
 from tepals.model.inputs import Inputs
+from tepals.model.kernels import KERNELS, Kernel
 from tepals.model.packing import Segment
+from tepals.model.parallel import ParallelBlocks
+from tepals.model.quantized import QUANTIZED
 from tepals.model.sizing import BlockSize
 from tepals.model.span import Span, SpanSettings
 from tepals.model.stock import StockBlocks
@@ -50,8 +54,7 @@ def load_span(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | N
                 return _load_plain(checkpoint, settings)
             if span is None:
                 span = Span(config, settings, loaded.stack, Counter())
-            span.stack.held.update(dict(loaded.stack.held.items()))
-            span.kernels.update(loaded.kernels)
+            span.absorb(loaded)
     assert span is not None
     _probe(span, _probe_states(span))  # allocates the cache now, so that a lack of room is not found by a session
     release_memory()
@@ -62,24 +65,35 @@ def _load_plain(checkpoint: Checkpoint, settings: SpanSettings) -> Span:
     if not settings.tuned:
         raise CheckpointError(
             f"Blocks {settings.blocks} of {checkpoint.source} do not give transformers' results in {settings.dtype} "
-            f"on {settings.device}. Try --torch_dtype float32"
+            f"on {settings.devices[0]}. Try --torch_dtype float32"
         )
     return load_span(checkpoint, replace(settings, tuned=False))
 
 
 def _load_and_probe(checkpoint: Checkpoint, settings: SpanSettings) -> tuple[Span, float]:
     config, blocks = checkpoint.config(), settings.blocks
-    stock = StockBlocks.load(checkpoint, config, blocks, settings.dtype).to(settings.device)
-    span = Span(config, settings, stock, Counter())
+    first, *others = settings.devices
+    stock = StockBlocks.load(checkpoint, config, blocks, settings.dtype).to(first)
+    span, family = Span(config, settings, stock, Counter()), family_of(config.model_type)
     hidden = _probe_states(span)
-    expected = stock.reference(hidden.to(settings.device), blocks).cpu().float()
-
-    family = family_of(config.model_type)
-    if settings.tuned and family.fusable:
+    expected = stock.reference(hidden.to(first), blocks).cpu().float()
+    if others:
+        span.stack = ParallelBlocks(stock, settings.devices)
+    elif settings.tuned and family.fusable:
         span.stack = FusedBlocks(stock)
-    if settings.tuned and not (family.ill_conditioned and settings.dtype == torch.float32):
-        span.kernels = tune(span.stack, checkpoint.fingerprint, BLOCK_WORKLOAD)
-    return span, float((_probe(span, hidden) - expected).norm() / expected.norm())
+
+    def install(rivals: Sequence[type[Kernel]]) -> None:
+        for held in span.held:
+            span.kernels.update(tune(held, checkpoint.fingerprint, BLOCK_WORKLOAD, rivals))
+
+    quantized = QUANTIZED.get(settings.quant_type)
+    if not quantized and settings.tuned and not (family.ill_conditioned and settings.dtype == torch.float32):
+        install(KERNELS)
+    error = float((_probe(span, hidden) - expected).norm() / expected.norm())
+    # Quantising comes after the probe, which could not tell its loss from a fault. Each matrix has its own check.
+    if quantized:
+        install(quantized)
+    return span, error
 
 
 def _probe_states(span: Span) -> torch.Tensor:

@@ -19,6 +19,7 @@ _SHARE_OF_FREE = 0.8  # the rest is left for whatever else the volunteer runs
 _LOAD_BYTES = 64 << 20  # of weights that are loaded together
 _RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
 _DAEMON_BYTES = 64 << 20
+_QUANTIZED_BYTES = {"int8": 1.02, "nf4": 0.57}  # a weight, with its share of the scales
 _PASS_TOKENS = 512
 _CONTAINER = Path("/sys/fs/cgroup")
 
@@ -27,12 +28,13 @@ _CONTAINER = Path("/sys/fs/cgroup")
 class BlockSize:
     """In bytes, for the model's largest block."""
 
-    weights: int
+    weights: int  # as they are loaded
+    stored: int  # and as they are kept
     cache_token: int
     widest_output: int  # of one token
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, dtype: torch.dtype) -> "BlockSize":
+    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, quant_type: str = "none") -> "BlockSize":
         stock: Any = MODEL_MAPPING[type(config)]
         with torch.device("meta"):
             layers = getattr(stock(config), family_of(config.model_type).layers)
@@ -40,7 +42,8 @@ class BlockSize:
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         widest = max(max(parameter.shape) for parameter in layers.parameters())
-        return cls(weights * dtype.itemsize, 2 * heads * head_size * dtype.itemsize, 4 * widest)
+        stored = round(weights * _QUANTIZED_BYTES.get(quant_type, dtype.itemsize))
+        return cls(weights * dtype.itemsize, stored, 2 * heads * head_size * dtype.itemsize, 4 * widest)
 
     @property
     def loaded_together(self) -> int:
@@ -49,11 +52,13 @@ class BlockSize:
     def peak(self, blocks: int, cache_tokens: int) -> int:
         """The most that a span takes. A server that moves loads with its cache in place, so the cache always counts."""
         cache = self.cache_token * cache_tokens
-        # Weights that are loading exist as the file, in the dtype, and in a kernel's layout.
-        loading = 2 * min(blocks, self.loaded_together) * self.weights + _RACE_BYTES
+        # Weights that are loading exist as the file, in the dtype, and in a kernel's layout or as scaled copies.
+        loading = (2 if self.stored == self.weights else 4) * min(
+            blocks, self.loaded_together
+        ) * self.weights + _RACE_BYTES
         # A pass gathers one block's contexts, padded up to double. A step has an input, an output and a frame.
         serving = 3 * cache + 6 * _PASS_TOKENS * self.widest_output + 3 * CAPPED_QUEUED_BYTES
-        return blocks * (self.weights + cache) + max(loading, serving)
+        return blocks * (self.stored + cache) + max(loading, serving)
 
 
 def room_on(device: torch.device, max_memory: int | None) -> int:

@@ -1,10 +1,11 @@
-"""A span: some of a model's blocks, with their cache, on one device."""
+"""A span: some of a model's blocks, with their cache."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
@@ -14,42 +15,56 @@ from tepals.core.text import one_line
 from tepals.model.cache import PagePool
 from tepals.model.fused import FusedBlocks
 from tepals.model.packing import PackedBatch, Segment
+from tepals.model.parallel import ParallelBlocks
 from tepals.model.stock import StockBlocks
+
+Stack = StockBlocks | FusedBlocks | ParallelBlocks
+_STACK_NAMES = {StockBlocks: "stock", FusedBlocks: "fused", ParallelBlocks: "parallel"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpanSettings:
     blocks: Blocks
-    device: torch.device
+    devices: tuple[torch.device, ...]  # several share each block
     dtype: torch.dtype
     cache_tokens: int
+    quant_type: str = "none"
     tuned: bool = True
 
 
 class Span:
-    def __init__(
-        self, config: PreTrainedConfig, settings: SpanSettings, stack: StockBlocks | FusedBlocks, kernels: Counter[str]
-    ) -> None:
+    def __init__(self, config: PreTrainedConfig, settings: SpanSettings, stack: Stack, kernels: Counter[str]) -> None:
         self.config, self.settings, self.stack, self.kernels = config, settings, stack, kernels
-        self.pool = PagePool(pages_for(settings.cache_tokens), settings.device)
+        self.pools = [PagePool(pages_for(settings.cache_tokens), device) for device in settings.devices]
 
     @property
     def path(self) -> str:
         """How it computes, in words."""
-        layers = "fused" if isinstance(self.stack, FusedBlocks) else "stock"
-        return f"{layers} layers on {' and '.join(sorted(self.kernels)) or 'plain'} kernels"
+        return f"{_STACK_NAMES[type(self.stack)]} layers on {' and '.join(sorted(self.kernels)) or 'plain'} kernels"
+
+    @property
+    def held(self) -> list[nn.ModuleDict]:
+        """Each device's blocks, by their numbers."""
+        return [part.held for part in self.stack.modules() if isinstance(part, StockBlocks | FusedBlocks)]
+
+    def absorb(self, other: "Span") -> None:
+        """Takes the blocks of a span that was built the same way."""
+        self.kernels.update(other.kernels)
+        for own, theirs in zip(self.held, other.held, strict=True):
+            own.update(dict(theirs.items()))
 
     def keep_only(self, blocks: Collection[int]) -> None:
         """Frees the cache, and every other block."""
-        self.pool.blocks.clear()
-        for name in set(self.stack.held) - set(map(str, blocks)):
-            del self.stack.held[name]
+        for pool, held in zip(self.pools, self.held, strict=True):
+            pool.blocks.clear()
+            for name in set(held) - set(map(str, blocks)):
+                del held[name]
 
     @torch.inference_mode()
     def run(self, segments: Sequence[Segment], blocks: Blocks) -> list[torch.Tensor]:
         """One pass. Each output is on the CPU, in the dtype of its input."""
-        batch = PackedBatch(segments, self.pool, self.settings.dtype)
-        outputs = batch.unpack(self.stack(batch, blocks).cpu())
+        batches = [PackedBatch(segments, pool, self.settings.dtype) for pool in self.pools]
+        outputs = batches[0].unpack(self.stack(*batches, blocks=blocks).cpu())
         return [output.to(segment.inputs.hidden.dtype) for segment, output in zip(segments, outputs, strict=True)]
 
 

@@ -41,8 +41,8 @@ class _Matrix(NamedTuple):
 def tune(
     module: nn.Module, model: str, workload: dict[int, float], rivals: Sequence[type[Kernel]] = KERNELS
 ) -> Counter[str]:
-    """Moves the linear layers inside `module` to the fastest exact kernel. Returns how many run on each."""
-    entrants = {Kernel.name: Kernel} | {kernel.name: kernel for kernel in rivals}
+    """Moves the linear layers inside `module` to the fastest of `rivals`. Returns how many run on each."""
+    entrants = {kernel.name: kernel for kernel in rivals}
     places = list(_places(module))
     first = _matrix(getattr(*places[0])).weight
     question = [
@@ -50,14 +50,17 @@ def tune(
         *machine(first.device),
     ]
     del first
-    winner = entrants.get(remembered(question, lambda: _race(entrants, _sample(places), workload)), Kernel)
+    winner = entrants.get(remembered(question, lambda: _race(entrants, _sample(places), workload)), rivals[0])
     used = Counter[str]()
     for parent, name in places:
         matrix = _matrix(getattr(parent, name))
         # Every matrix is checked, since one may hold values that the sample did not.
-        kernel = _checked(winner, matrix) or Kernel(*matrix)
+        kernel = next(filter(None, (_checked(each, matrix) for each in [winner, *rivals])), None) or Kernel(*matrix)
         if type(kernel) is not Kernel:
-            setattr(parent, name, KernelLinear(kernel, *matrix.weight.shape))
+            layer = KernelLinear(kernel, *matrix.weight.shape)
+            parent.add_module(name, layer)
+            if name in vars(parent):  # tensor_parallel's wrapper keeps a second reference
+                vars(parent)[name] = layer
         used[kernel.name] += 1
     return used
 
@@ -107,7 +110,10 @@ def _checked(candidate: type[Kernel], matrix: _Matrix) -> Kernel | None:
             expected = Kernel(*matrix)(states).float()
             # A large bias would hide an error in the product.
             product = expected if matrix.bias is None else expected - matrix.bias
-            if not (kernel(states) - expected).norm() <= _TOLERANCE[states.dtype] * product.norm():
+            if (
+                not (kernel(states) - expected).norm()
+                <= max(candidate.tolerance, _TOLERANCE[states.dtype]) * product.norm()
+            ):
                 return None
     except (RuntimeError, AttributeError, OverflowError) as error:  # this build or processor lacks it
         logger.debug("The %s kernel cannot run: %s", candidate.name, error)
@@ -124,8 +130,7 @@ def _race(entrants: dict[str, type[Kernel]], sample: Sequence[_Matrix], workload
             logger.debug("The %s kernel takes, by rows: %s", name, seconds)
             scores[name] = math.prod(seconds[rows] ** share for rows, share in workload.items())
         del kernels
-    scores[Kernel.name] *= _MARGIN
-    return min(scores, key=scores.__getitem__)
+    return min(scores, key=lambda name: scores[name] * (_MARGIN if name == Kernel.name else 1), default="")
 
 
 def _seconds(kernels: Sequence[Kernel], sample: Sequence[_Matrix], rows: int) -> float:

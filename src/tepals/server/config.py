@@ -1,5 +1,6 @@
 """A server's settings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tepals.core.blocks import Blocks
@@ -16,6 +17,8 @@ class ServerConfig:
     dht_prefix: str = ""
     device: str = "auto"
     torch_dtype: str = "auto"
+    quant_type: str = "none"
+    tensor_parallel_devices: Sequence[str] = ()
     kernels: str = "auto"
     throughput: float | str = "auto"  # or "eval" or "dry_run"
     attn_cache_tokens: int | None = None  # None is the usual size, or what fits

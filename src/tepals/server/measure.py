@@ -42,7 +42,7 @@ async def measure_compute(span: Span, sessions: Sessions, model: str, *, anew: b
     """The worker must be running. A result is kept for up to a week, or until `anew` replaces it."""
     loop, settings = asyncio.get_running_loop(), span.settings
     question = ["speeds", model, len(settings.blocks), str(settings.dtype), span.path, version("tepals")]
-    question += [*machine(settings.device), time.time() // _WEEK]
+    question += [*machine(settings.devices[0]), len(settings.devices), time.time() // _WEEK]
 
     def measure() -> str:
         speeds = asyncio.run_coroutine_threadsafe(_time_a_session(span, sessions, model), loop).result()

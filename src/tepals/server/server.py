@@ -22,7 +22,9 @@ from tepals.core.scheduler import Scheduler
 from tepals.core.text import one_line
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.loading import load_span
+from tepals.model.parallel import check_splittable
 from tepals.model.pruning import resolve_dtype
+from tepals.model.quantized import bitsandbytes
 from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, fit, room_on
 from tepals.model.span import Span, SpanSettings, resolve_device
 from tepals.model.versions import untested_libraries
@@ -105,9 +107,14 @@ class Server:
 
     def _resolve(self) -> SpanSettings:
         """Finds what mistakes it can before anything is announced or downloaded."""
-        config, device, name = self._config, resolve_device(self._config.device), self._checkpoint.name
+        config, name = self._config, self._checkpoint.name
+        devices = tuple(map(resolve_device, config.tensor_parallel_devices or [config.device]))
         self._model_config = model = self._checkpoint.config()
         whole, dtype = Blocks(0, model.num_hidden_layers), resolve_dtype(config.torch_dtype, model)
+        if len(devices) > 1:
+            check_splittable(model, len(devices))
+        if config.quant_type != "none":
+            bitsandbytes()
         count = len(config.block_indices) if config.block_indices else config.num_blocks
         if config.num_blocks not in (None, count):
             raise InvalidRequestError(f"--block_indices has {count} blocks, and --num_blocks differs. Give only one")
@@ -117,15 +124,23 @@ class Server:
         cache_tokens = config.attn_cache_tokens or USUAL_CACHE_TOKENS
         # A volunteer who names the blocks, and sets no cap, is trusted to have room for them.
         if count is None or config.max_memory is not None:
-            room = room_on(device, config.max_memory)
-            count, cache_tokens = fit(BlockSize.of(model, dtype), room, len(whole), count, config.attn_cache_tokens)
+            room = len(set(devices)) * min(room_on(device, config.max_memory) for device in devices)
+            size = BlockSize.of(model, dtype, config.quant_type)
+            count, cache_tokens = fit(size, room, len(whole), count, config.attn_cache_tokens)
             logger.info(
                 "Taking %d blocks and a cache of %d tokens, with room for %d MiB", count, cache_tokens, room >> 20
             )
         blocks = config.block_indices or Blocks(0, count)
         logger.info("Model %s has the fingerprint %s", name, self._checkpoint.fingerprint)
         tuned = config.kernels == "auto"
-        return SpanSettings(blocks=blocks, device=device, dtype=dtype, cache_tokens=cache_tokens, tuned=tuned)
+        return SpanSettings(
+            blocks=blocks,
+            devices=devices,
+            quant_type=config.quant_type,
+            dtype=dtype,
+            cache_tokens=cache_tokens,
+            tuned=tuned,
+        )
 
     def _first_record(self, settings: SpanSettings) -> ServerRecord:
         config, model_blocks = self._config, self._model_config.num_hidden_layers
@@ -145,7 +160,8 @@ class Server:
             end=settings.blocks.end,
             movable=has_choice and config.balance_quality > 0,
             dtype=_name(settings.dtype),
-            device=settings.device.type,
+            quant_type=settings.quant_type,
+            device=settings.devices[0].type,
             throughput=0.0 if isinstance(config.throughput, str) else config.throughput,
             cache_tokens=self._sessions.scheduler.ledger.total * limits.PAGE_TOKENS,
         )
@@ -169,7 +185,12 @@ class Server:
 
     async def _load_span(self, settings: SpanSettings, previous: Span | None) -> tuple[Span, Worker]:
         self._worker = None
-        logger.info("Loading blocks %s in %s on %s", settings.blocks, _name(settings.dtype), settings.device)
+        logger.info(
+            "Loading blocks %s in %s on %s",
+            settings.blocks,
+            _name(settings.dtype),
+            " and ".join(map(str, settings.devices)),
+        )
         span = await self._off_loop(lambda: load_span(self._checkpoint, settings, previous))
         self._worker = Worker(span, self._sessions, self._compute, self._config.stall_timeout)
         self._sessions.admit(settings.blocks)

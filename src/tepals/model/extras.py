@@ -1,0 +1,16 @@
+"""Imports the libraries that only some servers need."""
+
+from importlib import import_module
+from typing import Any
+
+from tepals.core.errors import InvalidRequestError
+from tepals.core.text import one_line
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InvalidRequestError(
+            f"This needs {module} ({one_line(str(error), 100)}). In Tepals' folder, run: pip install '.[{extra}]'"
+        ) from None

@@ -1,0 +1,46 @@
+import sys
+
+import pytest
+import torch
+from torch.nn.functional import linear
+
+import tepals
+from tepals.model.extras import import_extra
+from tepals.model.quantized import QUANTIZED
+from tests.models import assert_close, tokens
+from tests.swarm import record_of
+
+ERRORS = {"int8": 0.02, "nf4": 0.12}  # what rounding normal weights to that many levels gives
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("mode", "kernel"), [(mode, kernel) for mode in QUANTIZED for kernel in QUANTIZED[mode]])
+def test_each_kernel_is_as_close_as_its_width_allows(mode, kernel, dtype):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(128, 96, dtype=dtype).t(), torch.randn(96, dtype=dtype)
+    weight[3] = 0
+    for shape in [(1, 128), (1, 9, 128)]:
+        states = torch.randn(shape, dtype=dtype)
+        actual, expected = kernel(weight, bias)(states), linear(states, weight, bias)
+        assert (actual.dtype, actual.shape) == (dtype, expected.shape)
+        assert ERRORS[mode] / 20 < (actual - expected).norm() / expected.norm() < ERRORS[mode]
+
+
+@pytest.mark.parametrize(("mode", "error"), [("int8", 0.1), ("nf4", 0.8)])
+def test_a_quantised_server_says_so_and_a_client_can_refuse_it(swarm, llama, local, mode, error):
+    (server,) = swarm.serve(llama, "0:8", flags=["--quant_type", mode, "--throughput", "1e9"])
+    remote, expected = swarm.client(llama, route_timeout=0), local(tokens(1, 20)).logits
+    assert 1e-3 < (remote(tokens(1, 20)).logits - expected).norm() / expected.norm() < error
+    assert record_of(remote, server).quant_type == mode and "plain" not in server.log
+
+    remote.config.allow_quantized_servers = False
+    with pytest.raises(tepals.NoRouteError, match="allow_quantized_servers"):
+        remote(tokens(1, 20))
+    swarm.serve(llama, "0:8", flags=["--throughput", "1"])
+    assert_close(remote(tokens(1, 20)).logits, expected)
+
+
+def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensor_parallel", None)
+    with pytest.raises(tepals.InvalidRequestError, match=r"pip install '.\[parallel\]'"):
+        import_extra("tensor_parallel", "parallel")
