@@ -45,9 +45,17 @@ def family(pid):
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
 
-def need_program(name):
-    if shutil.which(name) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}: sudo apt-get install {name}")
+def _need(met, reason):
+    if not met:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_program(name, package=None):
+    _need(shutil.which(name), f"needs {name}: sudo apt-get install {package or name}")
+
+
+def need_root():
+    _need(os.geteuid() == 0, "needs root: sudo make test")
 
 
 def _child(log, target, args, sabotage):

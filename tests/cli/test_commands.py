@@ -1,12 +1,14 @@
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
 
 from tepals.cli.main import build_parser
 from tepals.core.blocks import Blocks
+from tests import sabotage
 from tests.models import assert_close, tokens
 from tests.swarm import record_of, wait_until
 
@@ -69,6 +71,17 @@ def test_w9_a_busy_port_or_identity_is_named(swarm, llama):
     for flags, cause in [(["--port", port], "already in use"), (["--identity_path", key], "Another process is using")]:
         server = swarm.command("serve", llama, "--new_swarm", *flags)
         assert server.exit_code() == 1 and cause in server.log.splitlines()[-1]
+
+
+def test_doctor_passes_a_sound_machine_and_says_what_to_fix_on_another(swarm, tmp_path):
+    sound = swarm.command("doctor", "--initial_peers", swarm.address, "--device", "cpu")
+    (tmp_path / "file").touch()
+    flags = ["--initial_peers", swarm.address, "--device", "cuda:99", "--cache_dir", tmp_path / "file" / "cache"]
+    broken = swarm.command("doctor", *flags, sabotage=partial(sabotage.clock_ahead, 10))
+    assert (sound.exit_code(), [line[:2] for line in sound.log.splitlines()]) == (0, ["ok"] * 4)
+    assert broken.exit_code() == 1
+    for line, cure in zip(broken.log.splitlines()[1:], ["--device cpu", "--cache_dir", "NTP"], strict=True):
+        assert line.startswith("FIX") and cure in line
 
 
 def test_a_server_can_start_a_swarm_and_withdraws_when_stopped(swarm, llama, local):

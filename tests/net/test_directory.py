@@ -117,5 +117,13 @@ def test_the_largest_record_that_a_server_makes_fits(tmp_path, kind):
         P2P.generate_identity(str(tmp_path / "key"))
     identity, name = Identity.at(tmp_path / "key"), "x" * MAX_NAME_LENGTH
     links = {Identity.generate().peer: 0.1 for _ in range(limits.MAX_NEXT_SERVERS)}
-    record = record_for(identity.peer, model="f" * 32, model_name=name, public_name=name, prefix=name, next_rtts=links)
+    record = record_for(
+        identity.peer,
+        model="f" * 32,
+        model_name=name,
+        public_name=name,
+        prefix=name,
+        next_rtts=links,
+        relays=["x" * limits.MAX_RELAY_ADDRESS] * limits.MAX_RELAYS,
+    )
     assert len(msgspec.msgpack.encode(seal(record, identity))) <= limits.MAX_RECORD_BYTES

@@ -13,6 +13,8 @@ from tepals.cli.lifetime import run_until_stopped
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_node(parser)
+    parser.add_argument("--no_relay", action="store_true", help="carry no traffic for servers behind NAT")
+    parser.add_argument("--use_auto_relay", action="store_true", help="use a relay itself, if it cannot be called")
     parser.add_argument(
         "--private", action="store_true", help="admit only peers that hold a key, made if there is none"
     )

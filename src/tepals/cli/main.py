@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from tepals.cli import bootstrap, chat, demo, serve
+from tepals.cli import bootstrap, chat, demo, doctor, serve
 from tepals.cli.options import Parser
 from tepals.core.errors import TepalsError
 from tepals.core.text import one_line
 
-COMMANDS = {"demo": demo, "chat": chat, "serve": serve, "bootstrap": bootstrap}
+COMMANDS = {"demo": demo, "chat": chat, "serve": serve, "bootstrap": bootstrap, "doctor": doctor}
 
 
 def build_parser() -> Parser:

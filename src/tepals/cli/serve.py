@@ -49,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--public_name", type=options.short_name, metavar="NAME", help="a name for others to see in its record")
     options.add_node(parser)
     add("--new_swarm", action="store_true", help="start a swarm, instead of joining one")
+    add("--no_auto_relay", action="store_true", help="stop, instead of using a relay, if peers cannot call it")
+    add("--skip_reachability_check", action="store_true", help="assume that peers can call it")
     add("--dht_prefix", type=options.short_name, metavar="NAME", help="serve only clients that give the same prefix")
     add("--device", help="any torch device (default: an accelerator if there is one, else cpu)")
     add("--torch_dtype", choices=options.DTYPES, help="the precision of the blocks (default: the checkpoint's)")

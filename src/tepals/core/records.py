@@ -5,13 +5,14 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from tepals.core.blocks import Blocks
-from tepals.core.limits import MAX_NEXT_SERVERS
+from tepals.core.limits import MAX_NEXT_SERVERS, MAX_RELAY_ADDRESS, MAX_RELAYS
 from tepals.core.messages import Boundary, Count, Finite, PeerId
 
 CHOOSING, JOINING, ONLINE, OFFLINE = "choosing", "joining", "online", "offline"
 MAX_NAME_LENGTH = 96
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+Address = Annotated[str, Meta(max_length=MAX_RELAY_ADDRESS)]
 
 
 class ServerRecord(Struct, frozen=True, kw_only=True):
@@ -43,6 +44,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     cache_tokens: Count = 0
     free_tokens: Count = 0
     next_rtts: Annotated[dict[PeerId, Finite], Meta(max_length=MAX_NEXT_SERVERS)] = {}
+    relays: Annotated[list[Address], Meta(max_length=MAX_RELAYS)] = []  # if it cannot be called directly
 
     @property
     def blocks(self) -> Blocks:

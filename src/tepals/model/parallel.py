@@ -35,9 +35,16 @@ def check_splittable(config: PreTrainedConfig, shards: int) -> None:
     _library()
 
 
+def _sum_everywhere(*parts: torch.Tensor) -> list[torch.Tensor]:
+    total = torch.stack([part.to(parts[0].device) for part in parts]).sum(0)
+    return [total.to(part.device) for part in parts]
+
+
 def _rules(config: PreTrainedConfig, shards: int) -> Any:
     """transformers' own plan, in the library's terms. The library's ready-made ones no longer fit its models."""
     actions, states, outputs = _library("tensor_parallel.state_actions"), {}, {}
+    # The library's ready-made sum cannot be interrupted when a shard fails. This one waits at a barrier, which can.
+    total = _library("tensor_parallel.communications").CollectiveOperation(shards, _sum_everywhere)
     for path, style in (config.base_model_tp_plan or {}).items():
         layer = r"\." + path.rpartition("*.")[2].replace(".", r"\.")
         if style == "colwise":
@@ -45,7 +52,7 @@ def _rules(config: PreTrainedConfig, shards: int) -> Any:
         elif style == "rowwise":
             states[layer + r"\.weight$"] = actions.Split(shards, dim=1)
             states[layer + r"\.bias$"] = actions.Scale(shards)
-            outputs[layer + "$"] = {0: "sum"}
+            outputs[layer + "$"] = {0: total}
     return _library().Config(states, {}, outputs, {})
 
 
@@ -66,7 +73,7 @@ class _Shard(nn.Module):
 
     def barriers(self) -> list[Barrier]:
         sums = [action for part in self.modules() for action in vars(part).get("output_actions", {}).values()]
-        return [action.barrier for action in sums if hasattr(action, "barrier")]
+        return [total.barrier for total in sums]
 
 
 class ParallelBlocks(nn.Module):

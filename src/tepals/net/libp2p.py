@@ -14,6 +14,7 @@ from typing import Any
 
 import torch.multiprocessing
 from multiaddr import Multiaddr
+from multiaddr.exceptions import Error as MultiaddrError
 
 from tepals.core.errors import NetworkError
 from tepals.core.text import one_line
@@ -63,9 +64,10 @@ __all__ = [
 
 StreamHandler = Callable[[str, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
-_DIAL_ERRORS = (ControlFailure, P2PDaemonError, OSError, asyncio.IncompleteReadError, ValueError)
-_IN_OWN_GROUP = "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])"
+_DIAL_ERRORS = (ControlFailure, P2PDaemonError, OSError, asyncio.IncompleteReadError, ValueError, MultiaddrError)
+_IN_OWN_GROUP = "import os, sys; os.setpgid(0, 0); os.execvp(sys.argv[1], sys.argv[1:])"
 _OUTSIDER = "it does not hold this swarm's key"
+_RELAY_LIMITS = {"relayMaxCircuits": 256, "relayBufferSize": 64 << 10, "relayTimeLimit": "24h"}
 _PROOF_SECONDS = 5.0
 _START_SECONDS = 60  # it takes 0.2 s, unless the machine is swamped
 
@@ -100,12 +102,19 @@ class _P2P(P2P):  # type: ignore[misc]
 
     @staticmethod
     def _make_process_args(*args: Any, **kwargs: Any) -> list[str]:
-        """A terminal sends Ctrl-C to a whole process group, and a server needs its daemon to drain."""
+        is_relay = "forceReachabilityPublic" in kwargs
+        # Without relayDiscovery=0, the daemon looks for better relays for minutes before it takes the one it was given.
+        kwargs |= {"relayDiscovery": 0, "relayService": is_relay} | (_RELAY_LIMITS if is_relay else {})
         command: list[str] = P2P._make_process_args(*args, **kwargs)
+        if is_relay:
+            # It starts two relay services, and the last to register wins. With one thread that is the one that obeys
+            # our limits; with more, it is usually one that cuts each connection at 128 KiB.
+            command = ["env", "GOMAXPROCS=1", *command]
         try:
             os.close(os.open("/dev/tty", os.O_RDONLY))
         except OSError:
             return command
+        # A terminal sends Ctrl-C to a whole process group, and a server needs its daemon to drain.
         return [sys.executable, "-IS", "-c", _IN_OWN_GROUP, *command]
 
 
@@ -117,9 +126,16 @@ class Daemon:
 
     @classmethod
     async def start(
-        cls, private_key: bytes, listen: Sequence[str], announce: Sequence[str], swarm_key: SwarmKey | None = None
+        cls,
+        private_key: bytes,
+        listen: Sequence[str],
+        announce: Sequence[str],
+        swarm_key: SwarmKey | None = None,
+        *,
+        is_relay: bool = False,
+        relays: Sequence[str] = (),
     ) -> "Daemon":
-        """With nothing to `listen` on, the daemon only dials out."""
+        """With nothing to `listen` on, the daemon only dials out. With `relays`, it is called through them."""
         with TemporaryDirectory(prefix="tepals-") as folder:
             key_file = Path(folder, "identity")
             key_file.write_bytes(private_key)
@@ -129,7 +145,10 @@ class Daemon:
                     host_maddrs=listen,
                     announce_maddrs=announce,
                     no_listen=not listen,
-                    dht_mode="server" if listen else "client",
+                    dht_mode="server" if listen and not relays else "client",
+                    force_reachability="private" if relays else "public" if is_relay else None,
+                    use_auto_relay=bool(relays),
+                    trusted_relays=relays,
                     nat_port_map=False,
                     check_if_identity_free=False,
                     startup_timeout=_START_SECONDS,
@@ -149,8 +168,13 @@ class Daemon:
     async def addresses(self) -> list[str]:
         return [str(address) for address in await self.p2p.get_visible_maddrs()]
 
+    async def address_of(self, peer: str) -> str:
+        """Where a connected peer's connection comes from."""
+        with _dial_errors(0):
+            return next((str(info.addrs[0]) for info in await self.p2p.list_peers() if info.peer_id == peer), "")
+
     async def connect(self, peer: str, address: str, timeout: float) -> None:
-        """Dials an address that has no /p2p/ part."""
+        """Dials an address that does not end with the peer's id."""
         with _dial_errors(timeout):
             await asyncio.wait_for(self.p2p._client.connect(PeerID.from_base58(peer), [Multiaddr(address)]), timeout)
 

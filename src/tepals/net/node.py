@@ -1,6 +1,7 @@
 """This process's place in the swarm: a libp2p daemon and a DHT node, kept running and joined."""
 
 import asyncio
+import itertools
 import logging
 import re
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from tepals.core.errors import NetworkError
+from tepals.core.limits import MAX_RELAY_ADDRESS, MAX_RELAYS
 from tepals.core.records import ServerRecord
-from tepals.net import directory
+from tepals.net import directory, reachability
 from tepals.net.addresses import check_port_is_free
 from tepals.net.identity import Identity, claim
 from tepals.net.libp2p import DHTID, Daemon, DHTNode, PeerID, StreamHandler, ValidationError
@@ -31,6 +33,9 @@ class NodeConfig:
     announce_maddrs: tuple[str, ...] = ()
     identity_paths: tuple[Path, ...] = ()  # the first that is free is used; with none, a new identity is
     swarm_key: SwarmKey | None = None
+    is_relay: bool = False  # carries the traffic of peers that cannot be called
+    check_reachability: bool = False
+    auto_relay: bool = True  # use the initial peers as relays, if the check fails
     connect_timeout: float = 5.0
 
 
@@ -42,6 +47,9 @@ class Node:
         self.config = config
         self._on_stream = on_stream
         self._running = asyncio.Event()
+        self.is_reachable: bool | None = None  # None if nobody has tried
+        self.relays: list[str] = []  # that this node is called through
+        self._relays_of: dict[str, list[str]] = {}  # other servers', from their records
 
     async def __aenter__(self) -> Self:
         config = self.config
@@ -56,6 +64,8 @@ class Node:
             failures = await self._join()
             if failures and len(failures) == len(config.initial_peers):
                 raise NetworkError(f"Cannot join the swarm through {'; '.join(failures)}")
+            if config.check_reachability:
+                await self._become_reachable()
             self._held = held.pop_all()
         for failure in failures:
             logger.warning("Joined without %s", failure)
@@ -72,6 +82,10 @@ class Node:
 
     async def open_stream(self, peer: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         await self._ready()
+        for relay in self._relays_of.get(peer, ()):
+            with suppress(NetworkError):
+                await self._daemon.connect(peer, f"{relay}/p2p-circuit", self.config.connect_timeout)
+                break
         return await self._daemon.open_stream(peer, PROTOCOL, self.config.connect_timeout)
 
     async def publish(self, record: ServerRecord) -> bool:
@@ -80,7 +94,15 @@ class Node:
 
     async def read_directory(self, on_record: Callable[[ServerRecord], None]) -> None:
         await self._ready()
-        await directory.read(self.dht, on_record)
+        relays_of = {}
+
+        def note(record: ServerRecord) -> None:
+            if record.relays:
+                relays_of[record.peer] = self._relays_of[record.peer] = record.relays
+            on_record(record)
+
+        await directory.read(self.dht, note)
+        self._relays_of = relays_of
 
     async def records(self) -> list[ServerRecord]:
         """The newest record of every server in the swarm."""
@@ -96,22 +118,47 @@ class Node:
     async def _start(self) -> None:
         config = self.config
         self._daemon = await Daemon.start(
-            self.identity.private_key, config.host_maddrs, config.announce_maddrs, config.swarm_key
+            self.identity.private_key,
+            config.host_maddrs,
+            config.announce_maddrs,
+            config.swarm_key,
+            is_relay=config.is_relay,
+            relays=self.relays,
         )
         try:
             # Other nodes refuse a new DHT id under a peer id that they know, so it follows from the identity.
             self.dht = await DHTNode.create(
                 p2p=self._daemon.p2p,
                 node_id=DHTID.generate(self.peer),
-                client_mode=not config.host_maddrs,
+                client_mode=not config.host_maddrs or bool(self.relays),
                 cache_on_store=False,
             )
             self.dht.protocol.storage = self.dht.protocol.cache = directory.RecordStorage()
+            if config.host_maddrs:
+                await reachability.answer_probes(self._daemon)
             if self._on_stream is not None:
                 await self._daemon.accept_streams(PROTOCOL, self._on_stream)
         except BaseException:
             await self._daemon.stop()
             raise
+
+    async def _become_reachable(self) -> None:
+        self.is_reachable = await reachability.is_reachable(self._daemon, self.config.initial_peers)
+        if self.is_reachable is not False:
+            return
+        if self.config.auto_relay:
+            await self._daemon.stop()
+            self.relays = [address for address in self.config.initial_peers if len(address) <= MAX_RELAY_ADDRESS]
+            await self._start()
+            await self._join()
+            verdicts = await asyncio.gather(*(reachability.relay_works(self._daemon, relay) for relay in self.relays))
+            self.relays = list(itertools.compress(self.relays, verdicts))[:MAX_RELAYS]
+        if not self.relays:
+            raise NetworkError(
+                "Peers cannot call this machine, and it has no working relay. Forward a port to it and give that as "
+                "--port, or join through a bootstrap node that relays"
+            )
+        logger.info("Peers cannot call this machine, so they will come through the relay %s", self.relays[0])
 
     async def _join(self) -> list[str]:
         """Greets the initial peers that the DHT is not in touch with. Returns what went wrong with each that failed."""

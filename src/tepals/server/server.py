@@ -158,6 +158,7 @@ class Server:
             prefix=config.dht_prefix,
             start=settings.blocks.start,
             end=settings.blocks.end,
+            relays=self._node.relays,
             movable=has_choice and config.balance_quality > 0,
             dtype=_name(settings.dtype),
             quant_type=settings.quant_type,

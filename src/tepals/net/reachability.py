@@ -1,0 +1,96 @@
+"""Finds out whether peers can call this node, and whether a relay will carry its traffic."""
+
+import asyncio
+import re
+import struct
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+
+from tepals.core.errors import NetworkError
+from tepals.net.identity import Identity
+from tepals.net.libp2p import Daemon
+
+DIAL_BACK, BULK = "/tepals/dial-back/1", "/tepals/bulk/1"
+_PORT = struct.Struct("!H")
+_YES, _NO = b"\1", b"\0"
+_BULK_BYTES = 256 << 10  # a relay with libp2p's default limits cuts a connection at 128 KiB
+_DIAL_SECONDS, _ANSWER_SECONDS = 3.0, 20.0
+_RESERVATION_TRIES = 20
+_MAX_WAITING = 4
+_FAILURES = (NetworkError, OSError, asyncio.IncompleteReadError)
+
+
+@asynccontextmanager
+async def _stranger(daemon: Daemon) -> AsyncIterator[Daemon]:
+    """A second daemon. The first would answer over the connection that it already has, and prove nothing."""
+    stranger = await Daemon.start(Identity.generate().private_key, [], [], daemon.p2p.swarm_key)
+    try:
+        yield stranger
+    finally:
+        await stranger.stop()
+
+
+async def answer_probes(daemon: Daemon) -> None:
+    one_at_a_time, waiting = asyncio.Lock(), set[str]()
+
+    async def dial_back(peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(*_FAILURES):
+            (port,) = _PORT.unpack(await asyncio.wait_for(reader.readexactly(_PORT.size), _DIAL_SECONDS))
+            # Only the address that the request came from is dialled, so nobody can aim us at a third party.
+            host = re.fullmatch(r"(/ip[46]/[^/]+)/tcp/\d+", await daemon.address_of(peer))
+            if host is None or peer in waiting or len(waiting) >= _MAX_WAITING:
+                return
+            waiting.add(peer)
+            try:
+                async with one_at_a_time, _stranger(daemon) as stranger:
+                    try:
+                        await stranger.connect(peer, f"{host[1]}/tcp/{port}", _DIAL_SECONDS)
+                        writer.write(_YES)
+                    except NetworkError:
+                        writer.write(_NO)
+            finally:
+                waiting.remove(peer)
+
+    async def take_bulk(_: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(*_FAILURES):
+            await asyncio.wait_for(reader.readexactly(_BULK_BYTES), _ANSWER_SECONDS)
+            writer.write(_YES)
+
+    await daemon.accept_streams(DIAL_BACK, dial_back)
+    await daemon.accept_streams(BULK, take_bulk)
+
+
+async def _ask(daemon: Daemon, peer: str, protocol: str, request: bytes) -> bytes:
+    with suppress(*_FAILURES):
+        reader, writer = await daemon.open_stream(peer, protocol, _ANSWER_SECONDS)
+        with closing(writer):
+            writer.write(request)
+            return await asyncio.wait_for(reader.read(1), _ANSWER_SECONDS)
+    return b""
+
+
+async def is_reachable(daemon: Daemon, helpers: Sequence[str]) -> bool | None:
+    """Whether one of the peers at `helpers` can call back. None means that none could be asked."""
+    port = re.search(r"/tcp/(\d+)", " ".join(await daemon.addresses()))
+    # A peer on this machine says nothing about the rest of the world.
+    peers = [address.rpartition("/")[2] for address in helpers if not address.startswith(("/ip4/127.", "/ip6/::1/"))]
+    if port is None:
+        return None
+    answers = await asyncio.gather(*(_ask(daemon, peer, DIAL_BACK, _PORT.pack(int(port[1]))) for peer in peers))
+    return True if _YES in answers else False if _NO in answers else None
+
+
+async def relay_works(daemon: Daemon, relay: str) -> bool:
+    """Calls this node through the relay, once the daemon has a place there, and sends more than a token amount."""
+    peer = str(daemon.p2p.peer_id)
+    for _ in range(_RESERVATION_TRIES):
+        async with _stranger(daemon) as stranger:
+            try:
+                await stranger.connect(peer, f"{relay}/p2p-circuit", _DIAL_SECONDS)
+            except NetworkError as error:
+                if "NO_RESERVATION" not in str(error):
+                    return False
+                await asyncio.sleep(0.25)
+            else:
+                return await _ask(stranger, peer, BULK, bytes(_BULK_BYTES)) == _YES
+    return False

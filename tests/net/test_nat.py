@@ -1,0 +1,90 @@
+"""A home behind a masquerading router, in three network namespaces of the test's own."""
+
+import ctypes
+import os
+import subprocess
+from functools import partial
+
+import pytest
+
+import tepals
+from tests.models import assert_close, local_blocks, states
+from tests.swarm import need_program, need_root
+
+WAN, ROUTER, HOME = (f"tepals-{os.getpid()}-{name}" for name in ("wan", "router", "home"))
+FORWARDED_PORT = 4002
+WIRING = f"""
+ip -n {WAN} link add outside type veth peer name outside netns {ROUTER}
+ip -n {HOME} link add inside type veth peer name inside netns {ROUTER}
+ip -n {WAN} address add 198.18.0.1/24 dev outside
+ip -n {ROUTER} address add 198.18.0.2/24 dev outside
+ip -n {ROUTER} address add 192.168.7.1/24 dev inside
+ip -n {HOME} address add 192.168.7.2/24 dev inside
+ip -n {WAN} link set outside up
+ip -n {ROUTER} link set outside up
+ip -n {ROUTER} link set inside up
+ip -n {HOME} link set inside up
+ip -n {HOME} route add default via 192.168.7.1
+ip netns exec {ROUTER} sh -c 'echo 1 > /proc/sys/net/ipv4/ip_forward'
+ip netns exec {ROUTER} nft -f - <<END
+table ip router {{
+  chain incoming {{ type nat hook prerouting priority -100; iif outside tcp dport {FORWARDED_PORT} dnat to 192.168.7.2; }}
+  chain outgoing {{ type nat hook postrouting priority 100; oif outside masquerade fully-random; }}
+  chain firewall {{ type filter hook input priority 0; policy drop; }}
+}}
+END
+"""
+
+
+def enter(namespace):
+    with open(f"/run/netns/{namespace}") as file:  # noqa: PTH123
+        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+
+@pytest.fixture
+def internet(swarm):
+    """The swarm, with its bootstrap node on the far side of the router."""
+    need_root()
+    need_program("ip", "iproute2")
+    need_program("nft", "nftables")
+    try:
+        rooms = "".join(f"ip netns add {name}\nip -n {name} link set lo up\n" for name in (WAN, ROUTER, HOME))
+        subprocess.run(["sh", "-ec", rooms + WIRING], check=True)
+        swarm.address = swarm.command("bootstrap", sabotage=partial(enter, WAN)).address
+        yield swarm
+    finally:
+        for name in (WAN, ROUTER, HOME):
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def serve(swarm, namespace, model, span, *flags, port=0):
+    return swarm.launch(
+        model, span, "--host_maddrs", f"/ip4/0.0.0.0/tcp/{port}", *flags, sabotage=partial(enter, namespace)
+    )
+
+
+def send_4_mib_each_way(model, address):
+    blocks = tepals.AutoDistributedModel.from_pretrained(model, initial_peers=[address], max_retries=0).layers
+    hidden = states(128, 128)
+    assert hidden.nbytes == 4 << 20
+    assert_close(blocks(hidden), local_blocks(model, hidden))
+
+
+def test_a_server_behind_nat_serves_through_a_relay(internet, llama):
+    public, hidden = serve(internet, WAN, llama, "0:4"), serve(internet, HOME, llama, "4:8")
+    assert "relay" in hidden.started().log and "relay" not in public.started().log
+    client = internet.spawn(send_4_mib_each_way, llama, internet.address, sabotage=partial(enter, WAN))
+    assert client.exit_code() == 0
+
+
+def test_a_forwarded_port_needs_no_relay_and_with_neither_the_cure_is_given(internet, llama):
+    forwarded = serve(internet, HOME, llama, "0:8", port=FORWARDED_PORT)
+    stuck = serve(internet, HOME, llama, "0:8", "--no_auto_relay")
+    doctor = internet.command(
+        "doctor", "--initial_peers", internet.address, "--device", "cpu", sabotage=partial(enter, HOME)
+    )
+    assert "relay" not in forwarded.started().log
+    assert stuck.exit_code() == 1 and "Forward a port" in stuck.log.splitlines()[-1] and "Loading" not in stuck.log
+    assert doctor.exit_code() == 0 and "only through a relay" in doctor.log
+    client = internet.spawn(send_4_mib_each_way, llama, internet.address, sabotage=partial(enter, WAN))
+    assert client.exit_code() == 0
