@@ -12,6 +12,8 @@ from tests import sabotage
 from tests.models import assert_close, tokens
 from tests.swarm import record_of, wait_until
 
+LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
+
 
 def test_help_does_not_load_torch():
     done = subprocess.run(
@@ -73,10 +75,26 @@ def test_w9_a_busy_port_or_identity_is_named(swarm, llama):
         assert server.exit_code() == 1 and cause in server.log.splitlines()[-1]
 
 
+def test_a_bootstrap_node_counts_its_servers_each_refresh_period(swarm, llama):
+    second = swarm.command(
+        "bootstrap", "--initial_peers", swarm.address, "--refresh_period", "0.5", "--no_relay", *LOOPBACK
+    )
+    swarm.serve(llama, "0:8")
+    second.wait_for("Servers online: 1")
+
+
 def test_doctor_passes_a_sound_machine_and_says_what_to_fix_on_another(swarm, tmp_path):
-    sound = swarm.command("doctor", "--initial_peers", swarm.address, "--device", "cpu")
+    sound = swarm.command("doctor", "--initial_peers", swarm.address, "--device", "cpu", *LOOPBACK)
     (tmp_path / "file").touch()
-    flags = ["--initial_peers", swarm.address, "--device", "cuda:99", "--cache_dir", tmp_path / "file" / "cache"]
+    flags = [
+        "--initial_peers",
+        swarm.address,
+        "--device",
+        "cuda:99",
+        "--cache_dir",
+        tmp_path / "file" / "cache",
+        *LOOPBACK,
+    ]
     broken = swarm.command("doctor", *flags, sabotage=partial(sabotage.clock_ahead, 10))
     assert (sound.exit_code(), [line[:2] for line in sound.log.splitlines()]) == (0, ["ok"] * 4)
     assert broken.exit_code() == 1

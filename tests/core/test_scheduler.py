@@ -11,9 +11,9 @@ from tepals.core.scheduler import IDLE_SECONDS, Job, Scheduler
 SPAN = Blocks(0, 4)
 
 
-def scheduler_with(pages, *lengths):
+def scheduler_with(pages, *lengths, pass_tokens=1000):
     """Sessions, oldest first, each with a first step of that length waiting."""
-    scheduler = Scheduler(PageLedger(pages), prefill_tokens=32)
+    scheduler = Scheduler(PageLedger(pages), prefill_tokens=32, pass_tokens=pass_tokens)
     sessions = [scheduler.open(bytes([age]), age, SPAN, 0) for age in range(len(lengths))]
     for session, length in zip(sessions, lengths, strict=True):
         ask(scheduler, session, length)
@@ -40,6 +40,11 @@ def test_a_pass_takes_every_decode_step_and_prompts_take_turns():
     scheduler, _ = scheduler_with(100, 70, 1, 40, 1)
     passes = [sizes(turn(scheduler, now)) for now in range(1, 6)]
     assert passes == [[(0, 32), (1, 1), (3, 1)], [(2, 32)], [(0, 32)], [(2, 8), (0, 6)], []]
+
+
+def test_a_pass_keeps_within_its_bound_on_tokens_of_both_kinds():
+    scheduler, _ = scheduler_with(100, 1, 1, 1, 7, pass_tokens=2)
+    assert [sizes(turn(scheduler, now)) for now in (1, 2, 3)] == [[(0, 1), (1, 1)], [(2, 1), (3, 1)], [(3, 2)]]
 
 
 def test_sessions_on_other_blocks_get_a_pass_of_their_own():

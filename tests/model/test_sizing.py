@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,9 @@ from tepals.model import sizing
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.loading import load_span
 from tepals.model.sizing import BlockSize, fit
-from tepals.model.span import SpanSettings
+from tepals.model.span import Span, SpanSettings
+from tepals.server.config import ServerConfig
+from tepals.server.plan import load_first_span, make_plan
 from tests.models import SMOL
 from tests.swarm import family
 
@@ -28,9 +31,7 @@ def test_the_estimate_is_what_a_loaded_block_holds(request, model):
 
 
 def test_blocks_give_way_before_the_cache_does_unless_they_were_asked_for():
-    size = BlockSize(
-        weights=400 * MIB, stored=400 * MIB, cache_token=4096, widest_output=1
-    )  # so 64 MiB of cache, and 1056 to load
+    size = BlockSize(weights=400 * MIB, stored=400 * MIB, cache_token=4096, working=0)  # 64 MiB of cache, 1056 to load
     assert fit(size, 3000 * MIB, 32, None, None) == (4, 16384)
     assert fit(size, 3000 * MIB, 2, None, None) == (2, 16384)
     assert fit(size, 3200 * MIB, 32, 5, None) == (5, 4096)
@@ -62,3 +63,25 @@ def test_max_memory_holds_through_the_race_long_prompts_and_many_sessions(swarm)
     peak_mib = sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
     print(f"{end - start} blocks peaked at {peak_mib:.0f} MiB")
     assert 1 < end - start < 30 and peak_mib <= 900
+
+
+def test_float32_is_taken_on_a_cpu_only_where_it_costs_no_blocks():
+    def dtype(**settings):
+        return make_plan(Checkpoint(SMOL), ServerConfig(device="cpu", **settings)).settings.dtype
+
+    tight = psutil.Process().memory_info().rss + 900 * MIB
+    assert dtype(max_memory=tight) == torch.bfloat16
+    assert dtype(max_memory=tight, num_blocks=2) == dtype(max_memory=tight + 4096 * MIB) == torch.float32
+
+
+def test_the_cache_gives_way_to_what_the_warm_up_measures(llama, monkeypatch):
+    checkpoint, config = Checkpoint(llama), ServerConfig(device="cpu")
+    plan = replace(make_plan(checkpoint, config), room=520 * MIB)
+    assert load_first_span(checkpoint, config, plan, Blocks(0, 8)).settings.cache_tokens == 16384
+
+    def greedy(span, segments, blocks, run=Span.run):
+        ballast = torch.ones(300 * MIB * (segments[0].inputs.length == plan.pass_tokens), dtype=torch.uint8)
+        return run(span, segments, blocks)[: 1 + len(ballast)]
+
+    monkeypatch.setattr(Span, "run", greedy)
+    assert load_first_span(checkpoint, config, plan, Blocks(0, 8)).settings.cache_tokens < 16384

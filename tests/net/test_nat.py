@@ -28,7 +28,7 @@ ip -n {HOME} route add default via 192.168.7.1
 ip netns exec {ROUTER} sh -c 'echo 1 > /proc/sys/net/ipv4/ip_forward'
 ip netns exec {ROUTER} nft -f - <<END
 table ip router {{
-  chain incoming {{ type nat hook prerouting priority -100; iif outside tcp dport {FORWARDED_PORT} dnat to 192.168.7.2; }}
+  chain incoming {{ type nat hook prerouting priority -100; tcp dport {FORWARDED_PORT} dnat to 192.168.7.2; }}
   chain outgoing {{ type nat hook postrouting priority 100; oif outside masquerade fully-random; }}
   chain firewall {{ type filter hook input priority 0; policy drop; }}
 }}

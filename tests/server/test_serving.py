@@ -1,7 +1,9 @@
 """Batching, paging, precision and placement, on real servers."""
 
+import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,8 +13,10 @@ import torch
 import tepals
 from tepals.client import history
 from tests import sabotage, simulated_device
-from tests.models import assert_close, assert_same, exactly, local_blocks, local_model, states, tokens
+from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, local_model, states, tokens
 from tests.swarm import record_of, wait_until
+
+WIDEST = llama_config().intermediate_size
 
 
 def test_f1_one_route_mixes_three_precisions(swarm, llama):
@@ -134,6 +138,49 @@ def test_a_session_moves_from_a_full_or_small_cache_to_one_with_room(swarm, llam
         assert (swarm.holder(first, 0), swarm.holder(second, 0)) == (small, large)
         assert_close(first.step(hidden[:, 30:]), local_blocks(llama, hidden)[:, 30:])
         assert swarm.holder(first, 0) is large
+
+
+def test_a_session_moves_from_a_server_whose_length_it_outgrows(swarm, llama):
+    (short,) = swarm.serve(llama, "0:8", flags=["--inference_max_length", "20", "--throughput", "1e9"])
+    remote, hidden = swarm.client(llama), states(1, 21)
+    with pytest.raises(tepals.InvalidRequestError, match=r"Maximum length exceeded: 21 .* allow 20"):
+        remote.model.layers(hidden)
+    (long,) = swarm.serve(llama, "0:8", flags=["--throughput", "1"])
+    record_of(remote, long)
+    with remote.inference_session() as session:
+        session.step(hidden[:, :20])
+        assert swarm.holder(session, 0) is short
+        assert_close(session.step(hidden[:, 20:]), local_blocks(llama, hidden)[:, 20:])
+        assert swarm.holder(session, 0) is long
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--max_batch_size", 5), ("--max_chunk_size_bytes", 5 * 4 * WIDEST)])
+def test_a_pass_can_be_bounded_in_tokens_or_in_bytes(swarm, llama, tmp_path, flag, value):
+    (server,) = swarm.serve(llama, "0:8", flags=[flag, value], sabotage=partial(sabotage.gated, tmp_path / "gate"))
+    assert_close(swarm.client(llama).model.layers(states(1, 12)), local_blocks(llama, states(1, 12)))
+    assert re.findall(r"pass of \[(\d+)\]", server.log)[-3:] == ["5", "5", "2"]
+
+
+@pytest.mark.parametrize("flag", ["--step_timeout", "--session_timeout"])
+def test_a_session_that_times_out_frees_its_pages_and_goes_on_unharmed(swarm, llama, flag):
+    (server,) = swarm.serve(llama, "0:8", flags=[flag, "3", "--attn_cache_tokens", "64", "--update_period", "0.5"])
+    remote, hidden = swarm.client(llama, max_retries=0), states(1, 6)
+    with remote.inference_session() as session:
+        session.step(hidden[:, :5])
+        stepped = time.time()
+        wait_until(lambda: (r := record_of(remote, server)).issued > stepped and r.free_tokens == 64, "the timeout")
+        assert_close(session.step(hidden[:, 5:]), local_blocks(llama, hidden)[:, 5:])
+
+
+def test_a_step_that_waits_past_the_servers_request_timeout_is_turned_away(swarm, llama, caplog):
+    swarm.serve(llama, "0:8", flags=["--request_timeout", "0.5", "--attn_cache_tokens", "16"])
+    remote, hidden = swarm.client(llama), states(1, 5)
+    with ThreadPoolExecutor() as pool, caplog.at_level("INFO", "tepals"):
+        with remote.inference_session() as session:
+            session.step(hidden)
+            waiting = pool.submit(remote.model.layers, hidden)
+            wait_until(lambda: "a step waited for 0.5 s" in caplog.text, "the refusal")
+        assert_close(waiting.result(), local_blocks(llama, hidden))
 
 
 def hold_a_session(model, address):

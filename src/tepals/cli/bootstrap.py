@@ -2,21 +2,36 @@
 
 import argparse
 import asyncio
+import logging
 import os
 import shlex
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from platformdirs import user_data_path
 
 from tepals.cli import options
 from tepals.cli.lifetime import run_until_stopped
+from tepals.core.records import ONLINE
+
+if TYPE_CHECKING:
+    from tepals.net.node import Node
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     options.add_node(parser)
-    parser.add_argument("--no_relay", action="store_true", help="carry no traffic for servers behind NAT")
-    parser.add_argument("--use_auto_relay", action="store_true", help="use a relay itself, if it cannot be called")
-    parser.add_argument(
-        "--private", action="store_true", help="admit only peers that hold a key, made if there is none"
+    add("--private", action="store_true", help="admit only peers that hold a key, made if there is none")
+    add("--no_relay", action="store_true", help="carry no traffic for servers behind NAT")
+    add("--use_auto_relay", action="store_true", help="use a relay itself, if it cannot be called")
+    add(
+        "--refresh_period",
+        type=options.number(float, 0.5),
+        default=30.0,
+        metavar="SECONDS",
+        help="how often to read the directory, which weeds out lost peers (default: 30)",
     )
 
 
@@ -27,27 +42,32 @@ def run(args: argparse.Namespace) -> int:
     if args.private and (args.swarm_key_path or KEY_VARIABLE not in os.environ):
         args.swarm_key_path = (args.swarm_key_path or user_data_path("tepals") / "swarm.key").expanduser().absolute()
         create_key_file(args.swarm_key_path)
+    config = options.node_config(args, "bootstrap", must_join=False)
+    config = replace(config, is_relay=not args.no_relay, check_reachability=args.use_auto_relay)
 
     async def live() -> None:
-        async with Node(options.node_config(args, "bootstrap", must_join=False)) as node:
+        async with Node(config) as node:
             lines, key_flag = ["The bootstrap node is running."], []
             if args.swarm_key_path:
                 key_flag = ["--swarm_key_path", str(args.swarm_key_path)]
                 lines.append(f"The swarm is private. Copy {args.swarm_key_path} to each machine that may join.")
-            elif node.config.swarm_key:
+            elif config.swarm_key:
                 lines.append(f"The swarm is private. Set the same {KEY_VARIABLE} on each machine that may join.")
             # Other machines cannot use a loopback address, so it is given only if there is no other.
             addresses = await node.addresses()
             public = [address for address in addresses if not address.startswith(("/ip4/127.", "/ip6/::1/"))]
             flags = shlex.join([*key_flag, "--initial_peers", *(public or addresses)])
-            print(
-                *lines,
-                "Join it with:",
-                f"  tepals serve MODEL {flags}",
-                f"  tepals chat MODEL {flags}",
-                sep="\n",
-                flush=True,
-            )
-            await asyncio.Event().wait()
+            lines += ["Join it with:", f"  tepals serve MODEL {flags}", f"  tepals chat MODEL {flags}"]
+            print(*lines, sep="\n", flush=True)
+            await _keep_counting(node, args.refresh_period)
 
     return run_until_stopped(live(), exit_with_stdin=args.exit_with_stdin)
+
+
+async def _keep_counting(node: "Node", period: float) -> None:
+    known = 0
+    while True:
+        await asyncio.sleep(period)
+        if (online := sum(record.state == ONLINE for record in await node.records())) != known:
+            known = online
+            logger.info("Servers online: %d", online)

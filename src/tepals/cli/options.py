@@ -166,11 +166,8 @@ def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "Nod
         initial_peers=tuple(peers),
         host_maddrs=tuple(parse_addresses(args.host_maddrs or ()) or [f"{interfaces}/tcp/{args.port or 0}"]),
         announce_maddrs=tuple(announced),
-        is_relay=not getattr(args, "no_relay", False) and (role == "bootstrap" or not peers),
         # Whoever says where the peer is reached knows better than a probe of the address that it calls from.
-        check_reachability=not (announced or getattr(args, "skip_reachability_check", False))
-        and getattr(args, "use_auto_relay", True),
-        auto_relay=not getattr(args, "no_auto_relay", False),
+        check_reachability=not announced,
         swarm_key=load_key(args.swarm_key_path),
         identity_paths=(args.identity_path.expanduser(),) if args.identity_path else tuple(own),
     )

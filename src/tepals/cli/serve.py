@@ -20,10 +20,16 @@ _NUMBERS = {
     "attn_cache_tokens": (
         options.number(int, PAGE_TOKENS, 1 << 26),
         "N",
-        "the KV cache (default: 16384, or what fits)",
+        "the KV cache (default: what fits)",
     ),
     "max_memory": (options.size, "SIZE", "a cap such as 6GiB (default: most of what is free)"),
     "prefill_tokens": (options.number(int, 1), "N", "the most prompt tokens in one pass"),
+    "max_batch_size": (options.number(int, 1), "N", "the most tokens of any kind in one pass"),
+    "max_chunk_size_bytes": (options.number(int, 1), "N", "keep a pass's widest activation within this size"),
+    "inference_max_length": (options.number(int, 1, 1 << 40), "N", "the longest session (default: the model's limit)"),
+    "request_timeout": (options.number(float, 0.1), "SECONDS", "turn away a step that has waited this long"),
+    "session_timeout": (options.number(float, 1), "SECONDS", "end a session this old; its client rebuilds it"),
+    "step_timeout": (options.number(float, 0.1), "SECONDS", "end a session that sends no step for this long"),
     "balance_quality": (
         options.number(float, 0, 1),
         "Q",
@@ -53,7 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip_reachability_check", action="store_true", help="assume that peers can call it")
     add("--dht_prefix", type=options.short_name, metavar="NAME", help="serve only clients that give the same prefix")
     add("--device", help="any torch device (default: an accelerator if there is one, else cpu)")
-    add("--torch_dtype", choices=options.DTYPES, help="the precision of the blocks (default: the checkpoint's)")
+    add(
+        "--torch_dtype",
+        choices=options.DTYPES,
+        help="the precision of the blocks (default: the checkpoint's, or float32 on a CPU with room)",
+    )
     add("--quant_type", choices=["none", "int8", "nf4"], help="hold more blocks, inexactly (default: none)")
     add("--tensor_parallel_devices", nargs="+", metavar="DEVICE", help="split each block over these devices")
     add("--kernels", choices=["auto", "plain"], help="plain turns the tuned path off (default: auto)")
@@ -80,6 +90,12 @@ def run(args: argparse.Namespace) -> int:
             logger.info("--%s does nothing: a Tepals server is one process, and batches by itself", name)
     config = ServerConfig(**options.given(args, ServerConfig))
     node_config = options.node_config(args, "server", must_join=not args.new_swarm and config.throughput != "dry_run")
+    node_config = replace(
+        node_config,
+        is_relay=not node_config.initial_peers,
+        check_reachability=node_config.check_reachability and not args.skip_reachability_check,
+        auto_relay=not args.no_auto_relay,
+    )
 
     from tepals.cli import live_view
     from tepals.server.server import Server

@@ -31,6 +31,7 @@ class Planner:
     settings: ClientConfig
     attempts: Attempts
     tokens: int = 0  # that the session needs in each server's cache
+    length: int = 0
     unfit: dict[str, Fault] = field(default_factory=dict)  # servers that cannot run this session, though they work
     lost: Counter[str] = field(default_factory=Counter)  # how often this step has lost each server
     _warned: set[str] = field(default_factory=set)
@@ -63,7 +64,7 @@ class Planner:
         return [
             record
             for record in self.view.records(self.settings)
-            if record.cache_tokens >= self.tokens
+            if record.can_hold(self.tokens, self.length)
             and record.peer not in self.unfit
             and not (trusted and self.view.is_banned(record.peer))
         ]
@@ -109,6 +110,11 @@ class Planner:
                 raise PrecisionError(
                     f"No server of blocks {gap} (which run in {dtypes}) can represent this session's values: "
                     f"{self.attempts.last_fault}. float16 ends at 65504; use float32 or bfloat16 on servers and client"
+                )
+            if any(record.cache_tokens >= self.tokens for record in holders):
+                raise InvalidRequestError(
+                    f"Maximum length exceeded: {self.length} tokens, but the servers of blocks {gap} allow "
+                    f"{max(record.max_length for record in holders)}. Raise their --inference_max_length"
                 )
             raise InvalidRequestError(
                 f"This session needs a cache of {self.tokens} tokens, but the largest on blocks {gap} holds "

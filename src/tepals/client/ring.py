@@ -57,7 +57,7 @@ class Ring:
         """Returns when every chunk has its states at the end of the route. An error closes the ring."""
         began = time.monotonic()
         tokens = chunks[-1].inputs.rows * pages_for(chunks[-1].end) * PAGE_TOKENS
-        planner = Planner(self.view, settings, Attempts(settings, began), tokens, self._unfit)
+        planner = Planner(self.view, settings, Attempts(settings, began), tokens, chunks[-1].end, self._unfit)
         replay: list[Chunk] | None = None
         try:
             for hop in self._hops:
@@ -131,7 +131,7 @@ class Ring:
                     hop.fail(Fault.EVICTED, "its cache is full")
                 elif time.monotonic() - planner.attempts.began > _QUIET_WAIT_SECONDS:
                     planner.warn_once(f"Waiting for room in the cache of {describe(hop.span)}")
-            if (record := self.view.record(hop.peer)) and record.cache_tokens < planner.tokens:
+            if (record := self.view.record(hop.peer)) and not record.can_hold(planner.tokens, planner.length):
                 hop.fail(Fault.EVICTED, "the session has outgrown its cache")
             hop.missed = False
             if hop.fault:

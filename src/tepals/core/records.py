@@ -43,12 +43,17 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     queue_seconds: Finite = 0.0  # how long a step has lately waited for its turn
     cache_tokens: Count = 0
     free_tokens: Count = 0
+    max_length: Count = 0  # of a session; 0 is the model's own limit
     next_rtts: Annotated[dict[PeerId, Finite], Meta(max_length=MAX_NEXT_SERVERS)] = {}
     relays: Annotated[list[Address], Meta(max_length=MAX_RELAYS)] = []  # if it cannot be called directly
 
     @property
     def blocks(self) -> Blocks:
         return Blocks(self.start, self.end)
+
+    def can_hold(self, tokens: int, length: int) -> bool:
+        """Whether a session of this length, with `tokens` in all its rows, would fit if it had the cache to itself."""
+        return tokens <= self.cache_tokens and length <= (self.max_length or length)
 
     def serves(self, model: str, prefix: str, now: float) -> bool:
         return self.state == ONLINE and self.expires > now and (self.model, self.prefix) == (model, prefix)

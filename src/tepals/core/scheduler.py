@@ -77,10 +77,10 @@ class Turn(Generic[Payload]):
 
 
 class Scheduler(Generic[Payload]):
-    def __init__(self, ledger: PageLedger, prefill_tokens: int) -> None:
+    def __init__(self, ledger: PageLedger, prefill_tokens: int, pass_tokens: int) -> None:
         self.ledger = ledger
         self.sessions: dict[bytes, Session[Payload]] = {}
-        self._prefill_tokens = prefill_tokens
+        self._prefill_tokens, self._pass_tokens = prefill_tokens, pass_tokens
 
     def open(self, key: bytes, born: float, blocks: Blocks, now: float) -> Session[Payload]:
         self.sessions[key] = Session(key, born, blocks, now)
@@ -178,17 +178,18 @@ class Scheduler(Generic[Payload]):
     def _fill_pass(self) -> list[Share[Payload]]:
         """Every waiting decode step, plus a bounded amount of prefill. Whoever was served longest ago goes first."""
         shares: list[Share[Payload]] = []
-        decode_rows, prefill_tokens = MAX_DECODE_ROWS, self._prefill_tokens
+        decode_rows, prefill_tokens, tokens = MAX_DECODE_ROWS, self._prefill_tokens, self._pass_tokens
         for session in sorted(self._with_work(), key=lambda session: session.active_at):
             job = session.jobs[session.next_number]
             if job.copies is None or (shares and session.blocks != shares[0].session.blocks):
                 continue
+            budget = min(tokens, decode_rows if job.length == 1 else prefill_tokens)
+            # The first in line always advances, even if one position of all its rows is over the budget.
+            length = min(job.length - job.done, max(budget // job.rows, 0 if shares else 1))
+            tokens -= length * job.rows
             if job.length == 1:
-                length = int(job.rows <= decode_rows)
                 decode_rows -= length * job.rows
             else:
-                # The first in line always advances, even if one position of all its rows is over the budget.
-                length = min(job.length - job.done, max(prefill_tokens // job.rows, 0 if shares else 1))
                 prefill_tokens -= length * job.rows
             if length:
                 shares.append(Share(session, job, job.done, job.done + length))

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
 import torch
@@ -20,30 +20,43 @@ _LOAD_BYTES = 64 << 20  # of weights that are loaded together
 _RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
 _DAEMON_BYTES = 64 << 20
 _QUANTIZED_BYTES = {"int8": 1.02, "nf4": 0.57}  # a weight, with its share of the scales
-_PASS_TOKENS = 512
+_LIVE_ACTIVATIONS = 8
 _CONTAINER = Path("/sys/fs/cgroup")
 
 
-@dataclass(frozen=True)
+def _layers(config: PreTrainedConfig) -> Any:
+    stock: Any = MODEL_MAPPING[type(config)]
+    with torch.device("meta"):
+        return getattr(stock(config), family_of(config.model_type).layers)
+
+
+def widest_output(config: PreTrainedConfig) -> int:
+    """The bytes of the largest activation that one token makes, in float32."""
+    return 4 * int(max(max(parameter.shape) for parameter in _layers(config).parameters()))
+
+
+@dataclass(frozen=True, kw_only=True)
 class BlockSize:
     """In bytes, for the model's largest block."""
 
     weights: int  # as they are loaded
     stored: int  # and as they are kept
     cache_token: int
-    widest_output: int  # of one token
+    working: int  # a full pass's activations
+    load_copies: int = 2  # the file and a kernel's layout; quantising makes scaled copies too
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, quant_type: str = "none") -> "BlockSize":
-        stock: Any = MODEL_MAPPING[type(config)]
-        with torch.device("meta"):
-            layers = getattr(stock(config), family_of(config.model_type).layers)
-        weights = max(sum(parameter.numel() for parameter in layer.parameters()) for layer in layers)
+    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, quant_type: str = "none", pass_tokens: int = 0) -> Self:
+        weights = max(sum(parameter.numel() for parameter in layer.parameters()) for layer in _layers(config))
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        widest = max(max(parameter.shape) for parameter in layers.parameters())
-        stored = round(weights * _QUANTIZED_BYTES.get(quant_type, dtype.itemsize))
-        return cls(weights * dtype.itemsize, stored, 2 * heads * head_size * dtype.itemsize, 4 * widest)
+        return cls(
+            weights=weights * dtype.itemsize,
+            stored=round(weights * _QUANTIZED_BYTES.get(quant_type, dtype.itemsize)),
+            cache_token=2 * heads * head_size * dtype.itemsize,
+            working=_LIVE_ACTIVATIONS * pass_tokens * widest_output(config),
+            load_copies=4 if quant_type in _QUANTIZED_BYTES else 2,
+        )
 
     @property
     def loaded_together(self) -> int:
@@ -52,12 +65,9 @@ class BlockSize:
     def peak(self, blocks: int, cache_tokens: int) -> int:
         """The most that a span takes. A server that moves loads with its cache in place, so the cache always counts."""
         cache = self.cache_token * cache_tokens
-        # Weights that are loading exist as the file, in the dtype, and in a kernel's layout or as scaled copies.
-        loading = (2 if self.stored == self.weights else 4) * min(
-            blocks, self.loaded_together
-        ) * self.weights + _RACE_BYTES
+        loading = self.load_copies * min(blocks, self.loaded_together) * self.weights + _RACE_BYTES
         # A pass gathers one block's contexts, padded up to double. A step has an input, an output and a frame.
-        serving = 3 * cache + 6 * _PASS_TOKENS * self.widest_output + 3 * CAPPED_QUEUED_BYTES
+        serving = 3 * cache + self.working + 3 * CAPPED_QUEUED_BYTES
         return blocks * (self.stored + cache) + max(loading, serving)
 
 
@@ -78,10 +88,17 @@ def room_on(device: torch.device, max_memory: int | None) -> int:
         raise InvalidRequestError(f"{device} does not report its free memory. Give --max_memory") from None
 
 
-def fit(size: BlockSize, room: int, most_blocks: int, blocks: int | None, cache_tokens: int | None) -> tuple[int, int]:
+def fit(
+    size: BlockSize,
+    room: int,
+    most_blocks: int,
+    blocks: int | None,
+    cache_tokens: int | None,
+    most_tokens: int = USUAL_CACHE_TOKENS,
+) -> tuple[int, int]:
     """Fills in whichever of `blocks` and `cache_tokens` is None. The cache shrinks only when nothing else fits."""
     counts = [blocks] if blocks else range(most_blocks, 0, -1)
-    tokens = cache_tokens or USUAL_CACHE_TOKENS
+    tokens = cache_tokens or most_tokens
     while not (count := next((count for count in counts if size.peak(count, tokens) <= room), 0)):
         if cache_tokens or tokens <= LEAST_CACHE_TOKENS:
             raise InvalidRequestError(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -35,7 +35,7 @@ class SpanSettings:
 class Span:
     def __init__(self, config: PreTrainedConfig, settings: SpanSettings, stack: Stack, kernels: Counter[str]) -> None:
         self.config, self.settings, self.stack, self.kernels = config, settings, stack, kernels
-        self.pools = [PagePool(pages_for(settings.cache_tokens), device) for device in settings.devices]
+        self.resize_cache(settings.cache_tokens)
 
     @property
     def path(self) -> str:
@@ -46,6 +46,11 @@ class Span:
     def held(self) -> list[nn.ModuleDict]:
         """Each device's blocks, by their numbers."""
         return [part.held for part in self.stack.modules() if isinstance(part, StockBlocks | FusedBlocks)]
+
+    def resize_cache(self, tokens: int) -> None:
+        """Starts an empty cache. The first pass allocates it."""
+        self.settings = replace(self.settings, cache_tokens=tokens)
+        self.pools = [PagePool(pages_for(tokens), device) for device in self.settings.devices]
 
     def absorb(self, other: "Span") -> None:
         """Takes the blocks of a span that was built the same way."""

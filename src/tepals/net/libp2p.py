@@ -40,7 +40,7 @@ def _globals_kept() -> Iterator[None]:
 
 
 with _globals_kept():
-    from hivemind.dht.node import DHTNode
+    from hivemind.dht.node import DHTNode as StockDHTNode
     from hivemind.dht.protocol import ValidationError
     from hivemind.dht.routing import DHTID
     from hivemind.dht.storage import DHTLocalStorage, DictionaryDHTValue
@@ -70,6 +70,12 @@ _OUTSIDER = "it does not hold this swarm's key"
 _RELAY_LIMITS = {"relayMaxCircuits": 256, "relayBufferSize": 64 << 10, "relayTimeLimit": "24h"}
 _PROOF_SECONDS = 5.0
 _START_SECONDS = 60  # it takes 0.2 s, unless the machine is swamped
+
+
+class DHTNode(StockDHTNode):  # type: ignore[misc]
+    def _filter_blacklisted(self, peer_ids: dict[Any, Any]) -> dict[Any, Any]:
+        """The stock node fails to store anything once another has named it among its own neighbours."""
+        return {node: peer for node, peer in super()._filter_blacklisted(peer_ids).items() if node != self.node_id}
 
 
 class _P2P(P2P):  # type: ignore[misc]

@@ -29,13 +29,18 @@ class Announcer:
         """`load` gives the fields that change from moment to moment."""
         self.record = record
         self._node, self._config, self._load = node, config, load
+        self._was_stored = True
 
     async def announce(self, **changes: Any) -> bool:
         now = time.time()
         changes |= self._load() | {"issued": now, "expires": now + self._config.record_seconds}
         self.record = replace(self.record, **changes)
-        if not (stored := await self._node.publish(self.record)):
-            logger.warning("No node stored this server's record. Check that this machine's clock is right")
+        stored = await self._node.publish(self.record)
+        if self._was_stored and not stored:
+            logger.warning("No node stored this server's record. Check the connection, and this machine's clock")
+        elif stored and not self._was_stored:
+            logger.info("The swarm has this server's record again")
+        self._was_stored = stored
         return stored
 
     async def keep_announcing(self) -> None:

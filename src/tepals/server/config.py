@@ -24,6 +24,12 @@ class ServerConfig:
     attn_cache_tokens: int | None = None  # None is the usual size, or what fits
     max_memory: int | None = None
     prefill_tokens: int = 128  # in one pass, and so the most that a decode step waits behind
+    max_batch_size: int | None = None  # tokens of any kind in one pass
+    max_chunk_size_bytes: int | None = None  # the same bound, as the size of the widest activation
+    inference_max_length: int | None = None
+    request_timeout: float | None = None
+    session_timeout: float | None = None
+    step_timeout: float | None = None
     update_period: float = 20.0
     expiration: float | None = None
     drain_timeout: float = 30.0

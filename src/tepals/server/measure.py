@@ -60,7 +60,7 @@ async def _time_a_session(span: Span, sessions: Sessions, model: str) -> Speeds:
     link, replies = Link("itself", near, patience=CLIENT_PATIENCE), asyncio.Queue[Frame]()
     ends = asyncio.gather(link.run(replies.put_nowait), sessions.serve_link("itself", *far))
     key, blocks, served = secrets.token_bytes(16), span.settings.blocks, sessions.tokens_served
-    room = min(span.config.max_position_embeddings, span.settings.cache_tokens)
+    room = min(sessions.max_length, span.settings.cache_tokens)
     length = max(1, min(_PREFILL_TOKENS, room - 1))
     hidden = torch.randn(1, length, span.config.hidden_size, generator=torch.Generator().manual_seed(0))
     steps = [(0, hidden)] * 2 + [(min(length, room - 1), hidden[:, :1])] * _DECODE_STEPS

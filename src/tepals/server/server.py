@@ -1,13 +1,13 @@
 """A server's life: check the settings, join, choose a span, load it, serve, and drain to move or to stop."""
 
 import asyncio
-import dataclasses
 import gc
 import logging
 import random
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -15,18 +15,13 @@ import psutil
 
 from tepals.core import limits
 from tepals.core.blocks import Blocks
-from tepals.core.errors import InvalidRequestError
 from tepals.core.pages import PageLedger, pages_for
 from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONLINE, ServerRecord
 from tepals.core.scheduler import Scheduler
 from tepals.core.text import one_line
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.loading import load_span
-from tepals.model.parallel import check_splittable
-from tepals.model.pruning import resolve_dtype
-from tepals.model.quantized import bitsandbytes
-from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, fit, room_on
-from tepals.model.span import Span, SpanSettings, resolve_device
+from tepals.model.span import Span, SpanSettings
 from tepals.model.versions import untested_libraries
 from tepals.net.dialer import Dialer
 from tepals.net.node import Node, NodeConfig
@@ -34,6 +29,7 @@ from tepals.server.announcer import Announcer
 from tepals.server.config import ServerConfig
 from tepals.server.measure import Speeds, measure_compute, measure_upload
 from tepals.server.placer import choose_span, wait_for_better_span
+from tepals.server.plan import load_first_span, make_plan
 from tepals.server.sessions import Request, Sessions
 from tepals.server.status import Status
 from tepals.server.worker import Worker
@@ -83,67 +79,31 @@ class Server:
         """Serves until it has drained, or is cancelled."""
         for library in untested_libraries():
             logger.warning("This release was not tested with %s", library)
-        settings = await self._off_loop(self._resolve)
-        scheduler = Scheduler[Request](PageLedger(pages_for(settings.cache_tokens)), self._config.prefill_tokens)
-        queue = limits.CAPPED_QUEUED_BYTES if self._config.max_memory else limits.MAX_TOTAL_QUEUED_BYTES
-        self._sessions = Sessions(scheduler, self._model_config, self._checkpoint.fingerprint, self._dialer, queue)
+        self._plan = plan = await self._off_loop(lambda: make_plan(self._checkpoint, self._config))
+        model = await self._off_loop(lambda: self._checkpoint.fingerprint)
+        logger.info("Model %s has the fingerprint %s", self._checkpoint.name, model)
+        scheduler = Scheduler[Request](PageLedger(0), self._config.prefill_tokens, plan.pass_tokens)
+        self._sessions = Sessions(scheduler, plan.model, model, self._dialer, self._config)
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
         async with AsyncExitStack() as running:
             running.callback(self._compute.shutdown, wait=False)
             if self._config.throughput == "dry_run":
-                span, worker = await self._load_span(settings, None)
+                span, worker = await self._load_span(plan.settings.blocks, None)
                 await _first(self._measure(span), worker.run())
                 return
             await running.enter_async_context(self._node)
             for address in await self._node.addresses():
                 logger.info("Listening at %s", address)
-            self._announcer = Announcer(self._node, self._first_record(settings), self._config, self._load)
+            self._announcer = Announcer(self._node, self._first_record(plan.settings), self._config, self._load)
             running.push_async_callback(self._withdraw)
-            await _first(self._serve_spans(settings), self._announcer.keep_announcing())
+            await _first(self._serve_spans(), self._announcer.keep_announcing())
 
     async def _off_loop(self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._compute, work)
 
-    def _resolve(self) -> SpanSettings:
-        """Finds what mistakes it can before anything is announced or downloaded."""
-        config, name = self._config, self._checkpoint.name
-        devices = tuple(map(resolve_device, config.tensor_parallel_devices or [config.device]))
-        self._model_config = model = self._checkpoint.config()
-        whole, dtype = Blocks(0, model.num_hidden_layers), resolve_dtype(config.torch_dtype, model)
-        if len(devices) > 1:
-            check_splittable(model, len(devices))
-        if config.quant_type != "none":
-            bitsandbytes()
-        count = len(config.block_indices) if config.block_indices else config.num_blocks
-        if config.num_blocks not in (None, count):
-            raise InvalidRequestError(f"--block_indices has {count} blocks, and --num_blocks differs. Give only one")
-        if not whole.holds(config.block_indices or Blocks(0, count or 1)):
-            flag = f"--block_indices is {config.block_indices}" if config.block_indices else f"--num_blocks is {count}"
-            raise InvalidRequestError(f"{flag}, but {name} has blocks {whole}")
-        cache_tokens = config.attn_cache_tokens or USUAL_CACHE_TOKENS
-        # A volunteer who names the blocks, and sets no cap, is trusted to have room for them.
-        if count is None or config.max_memory is not None:
-            room = len(set(devices)) * min(room_on(device, config.max_memory) for device in devices)
-            size = BlockSize.of(model, dtype, config.quant_type)
-            count, cache_tokens = fit(size, room, len(whole), count, config.attn_cache_tokens)
-            logger.info(
-                "Taking %d blocks and a cache of %d tokens, with room for %d MiB", count, cache_tokens, room >> 20
-            )
-        blocks = config.block_indices or Blocks(0, count)
-        logger.info("Model %s has the fingerprint %s", name, self._checkpoint.fingerprint)
-        tuned = config.kernels == "auto"
-        return SpanSettings(
-            blocks=blocks,
-            devices=devices,
-            quant_type=config.quant_type,
-            dtype=dtype,
-            cache_tokens=cache_tokens,
-            tuned=tuned,
-        )
-
     def _first_record(self, settings: SpanSettings) -> ServerRecord:
-        config, model_blocks = self._config, self._model_config.num_hidden_layers
+        config, model_blocks = self._config, self._plan.model.num_hidden_layers
         has_choice = config.block_indices is None and len(settings.blocks) < model_blocks
         return ServerRecord(
             peer=self._node.peer,
@@ -164,35 +124,36 @@ class Server:
             quant_type=settings.quant_type,
             device=settings.devices[0].type,
             throughput=0.0 if isinstance(config.throughput, str) else config.throughput,
-            cache_tokens=self._sessions.scheduler.ledger.total * limits.PAGE_TOKENS,
+            max_length=config.inference_max_length or 0,
         )
 
     def _load(self) -> dict[str, Any]:
         return {
+            "cache_tokens": self._sessions.scheduler.ledger.total * limits.PAGE_TOKENS,
             "free_tokens": self._sessions.scheduler.ledger.free * limits.PAGE_TOKENS,
             "queue_seconds": self._worker.queue_seconds if self._worker else 0.0,
         }
 
-    async def _serve_spans(self, settings: SpanSettings) -> None:
-        blocks: Blocks | None = settings.blocks
+    async def _serve_spans(self) -> None:
+        blocks: Blocks | None = self._plan.settings.blocks
         if self._announcer.record.state == CHOOSING:
             await self._announcer.announce()
             blocks = await choose_span(self._announcer)
         span = None
         while blocks is not None and not self._stopping.is_set():
             await self._announcer.announce(state=JOINING, start=blocks.start, end=blocks.end)
-            span, worker = await self._load_span(dataclasses.replace(settings, blocks=blocks), span)
+            span, worker = await self._load_span(blocks, span)
             blocks = await _first(self._serve_span(span), worker.run())
 
-    async def _load_span(self, settings: SpanSettings, previous: Span | None) -> tuple[Span, Worker]:
-        self._worker = None
-        logger.info(
-            "Loading blocks %s in %s on %s",
-            settings.blocks,
-            _name(settings.dtype),
-            " and ".join(map(str, settings.devices)),
-        )
-        span = await self._off_loop(lambda: load_span(self._checkpoint, settings, previous))
+    async def _load_span(self, blocks: Blocks, previous: Span | None) -> tuple[Span, Worker]:
+        self._worker, settings = None, replace((previous or self._plan).settings, blocks=blocks)
+        devices = " and ".join(map(str, settings.devices))
+        logger.info("Loading blocks %s in %s on %s", blocks, _name(settings.dtype), devices)
+        if previous is None:
+            span = await self._off_loop(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
+            self._sessions.scheduler.ledger = PageLedger(pages_for(span.settings.cache_tokens))
+        else:
+            span = await self._off_loop(lambda: load_span(self._checkpoint, settings, previous))
         self._worker = Worker(span, self._sessions, self._compute, self._config.stall_timeout)
         self._sessions.admit(settings.blocks)
         return span, self._worker
@@ -210,7 +171,7 @@ class Server:
             if upload := await measure_upload(self._dialer, random.sample(online, len(online))):
                 logger.info("Its uplink carries %.0f Mbit/s", upload * 8 / 1e6)
                 # Each token leaves twice, as float32: to the next server, and to the client.
-                await self._announcer.announce(network_throughput=upload / (2 * 4 * self._model_config.hidden_size))
+                await self._announcer.announce(network_throughput=upload / (2 * 4 * self._plan.model.hidden_size))
             else:
                 await asyncio.sleep(3 * self._config.update_period)
 

@@ -1,6 +1,7 @@
 """The server's side of the protocol: takes frames into the scheduler, and sends results on their way."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ from tepals.model.inputs import Inputs, is_finite
 from tepals.model.packing import Segment
 from tepals.net.dialer import Dialer
 from tepals.net.link import Link
+from tepals.server.config import ServerConfig
 
 CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the interpreter
 
@@ -48,24 +50,27 @@ class Request:
 @dataclass(eq=False)
 class _Owner:
     link: Link
+    opened_at: float
     padded: bool = False
     queued_bytes: int = 0
 
 
 class Sessions:
     def __init__(
-        self, scheduler: Scheduler[Request], config: PreTrainedConfig, model: str, dialer: Dialer, max_queued_bytes: int
+        self, scheduler: Scheduler[Request], config: PreTrainedConfig, model: str, dialer: Dialer, rules: ServerConfig
     ) -> None:
         self.scheduler = scheduler
         self.changed = asyncio.Event()  # there may be work for the worker
         self.unavailable: str | None = "it is still loading"  # why sessions are refused, if they are
-        self._config, self._model, self._dialer = config, model, dialer
+        self._config, self._model, self._dialer, self._rules = config, model, dialer, rules
         self._span = Blocks(0, 0)
         self._links: set[Link] = set()
         self._owners: dict[Session[Request], _Owner] = {}
         self._by_peer: defaultdict[str, set[Session[Request]]] = defaultdict(set)
-        self._queued_bytes, self._max_queued_bytes = 0, max_queued_bytes
+        self._queued_bytes = 0
+        self._max_queued_bytes = limits.CAPPED_QUEUED_BYTES if rules.max_memory else limits.MAX_TOTAL_QUEUED_BYTES
         self.tokens_served = 0
+        self.max_length: int = min(config.max_position_embeddings, rules.inference_max_length or math.inf)
 
     async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
@@ -111,7 +116,8 @@ class Sessions:
 
     def next_pass(self) -> list[tuple[Share[Request], Segment]]:
         """Plans a turn, and tells the sessions that it holds up or ends."""
-        turn = self.scheduler.plan(time.monotonic())
+        self._end_overdue(now := time.monotonic())
+        turn = self.scheduler.plan(now)
         for session, reason in turn.invalid:
             self.refuse(session, Fault.INVALID, reason)
         for session in turn.evicted:
@@ -141,6 +147,18 @@ class Sessions:
             onward = Step(target.session, target.number, step.position, step.order, step.onward[1:])
             self._dialer.when_linked(target.peer, lambda link: link.send(onward, tensors))
         owner.link.send(Output(session.key, step.number), {"hidden": tensors["hidden"]})
+
+    def _end_overdue(self, now: float) -> None:
+        """None of these is an error for the client, which rebuilds the session here or elsewhere."""
+        rules = self._rules
+        for session, owner in list(self._owners.items()):
+            if (job := session.jobs.get(session.next_number)) is not None:
+                if now - job.payload.arrived_at > (rules.request_timeout or math.inf):
+                    self.refuse(session, Fault.BUSY, f"a step waited for {rules.request_timeout:g} s")
+            elif now - session.active_at > (rules.step_timeout or math.inf):
+                self.refuse(session, Fault.EVICTED, f"it sent no step for {rules.step_timeout:g} s")
+            elif now - owner.opened_at > (rules.session_timeout or math.inf):
+                self.refuse(session, Fault.EVICTED, f"it was open for {rules.session_timeout:g} s")
 
     def _segment(self, share: Share[Request]) -> Segment:
         job, owner = share.job, self._owners[share.session]
@@ -177,7 +195,7 @@ class Sessions:
             link.send(Refusal(request.session, Fault.BUSY, f"a peer may have {limits.MAX_SESSIONS_PER_PEER} sessions"))
         else:
             session = self.scheduler.open(request.session, request.born, blocks, time.monotonic())
-            self._owners[session] = _Owner(link)
+            self._owners[session] = _Owner(link, session.active_at)
             self._by_peer[link.peer].add(session)
 
     def _submit(self, session: Session[Request], step: Step, tensors: Mapping[str, RawTensor]) -> None:
@@ -192,6 +210,8 @@ class Sessions:
             inputs.check(self._config, session.blocks, step.position)
             if inputs.length == 0:
                 raise InvalidRequestError("A step has no tokens")
+            if step.position + inputs.length > self.max_length:
+                raise InvalidRequestError(f"Maximum length exceeded: this server allows {self.max_length} tokens")
             request = Request(step, inputs, time.monotonic())
             self.scheduler.submit(
                 session, step.number, Job(step.position, inputs.rows, inputs.length, step.order, request)

@@ -1,0 +1,48 @@
+"""Measures the memory that a span really takes."""
+
+import threading
+from collections.abc import Iterable
+
+import psutil
+import torch
+
+from tepals.core.pages import pages_for
+from tepals.model.inputs import Inputs
+from tepals.model.packing import Segment
+from tepals.model.span import Span
+from tepals.model.tuning import release_memory
+
+_SAMPLE_SECONDS = 0.001
+
+
+def used_on(devices: Iterable[torch.device]) -> int:
+    """The bytes that this process holds on these devices."""
+
+    def used(device: torch.device) -> int:
+        if device.type == "cpu":
+            return psutil.Process().memory_info().rss
+        return (
+            torch.mps.driver_allocated_memory() if device.type == "mps" else torch.accelerator.memory_reserved(device)
+        )
+
+    return sum(map(used, set(devices)))
+
+
+def warm_up(span: Span, tokens: int) -> int:
+    """Runs a pass of `tokens`, and returns the most that `used_on` reached. A CPU keeps no such record of its own."""
+    devices, tokens = span.settings.devices, min(tokens, span.config.max_position_embeddings)
+    readings, done = [used_on(devices)], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(_SAMPLE_SECONDS):
+            readings.append(used_on(devices))
+
+    hidden = torch.randn(1, tokens, span.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        span.run([Segment(Inputs(hidden), 0, [list(range(pages_for(tokens)))])], span.settings.blocks)
+    finally:
+        done.set()
+    peak = max(used_on(devices), *readings)
+    release_memory()
+    return peak
