@@ -65,14 +65,14 @@ def gated(gate):
 
 
 def loads_slowly(gate):
-    load = server.load_span
+    load = server.load_first_span
 
     def wrapped(*args):
         while Path(gate).exists():
             time.sleep(0.01)
         return load(*args)
 
-    server.load_span = wrapped
+    server.load_first_span = wrapped
 
 
 def clock_ahead(seconds):

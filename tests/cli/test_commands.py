@@ -10,7 +10,7 @@ from tepals.cli.main import build_parser
 from tepals.core.blocks import Blocks
 from tests import sabotage
 from tests.models import assert_close, tokens
-from tests.swarm import record_of, wait_until
+from tests.swarm import free_port, record_of, wait_until
 
 LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
 
@@ -81,6 +81,14 @@ def test_a_bootstrap_node_counts_its_servers_each_refresh_period(swarm, llama):
     )
     swarm.serve(llama, "0:8")
     second.wait_for("Servers online: 1")
+
+
+def test_a_bootstrap_node_writes_a_config_that_joins_its_private_swarm_by_name(swarm, llama, tmp_path):
+    port, file = free_port(), tmp_path / "join.yml"
+    flags = ["--host_maddrs", f"/ip4/127.0.0.1/tcp/{port}", "--announce_maddrs", f"/dns4/localhost/tcp/{port}"]
+    swarm.command("bootstrap", "--private", "--write_config", file, *flags).wait_for("Join it")
+    swarm.command("serve", llama, "-c", file, "--throughput", "1", *LOOPBACK).started()
+    assert "/dns4/localhost" in file.read_text()
 
 
 def test_doctor_passes_a_sound_machine_and_says_what_to_fix_on_another(swarm, tmp_path):

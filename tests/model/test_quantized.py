@@ -17,9 +17,9 @@ ERRORS = {"int8": 0.02, "nf4": 0.12}  # what rounding normal weights to that man
 @pytest.mark.parametrize(("mode", "kernel"), [(mode, kernel) for mode in QUANTIZED for kernel in QUANTIZED[mode]])
 def test_each_kernel_is_as_close_as_its_width_allows(mode, kernel, dtype):
     torch.manual_seed(0)
-    weight, bias = torch.randn(128, 96, dtype=dtype).t(), torch.randn(96, dtype=dtype)
+    weight, bias = torch.randn(160, 96, dtype=dtype).t(), torch.randn(96, dtype=dtype)
     weight[3] = 0
-    for shape in [(1, 128), (1, 9, 128)]:
+    for shape in [(1, 160), (1, 9, 160)]:
         states = torch.randn(shape, dtype=dtype)
         actual, expected = kernel(weight, bias)(states), linear(states, weight, bias)
         assert (actual.dtype, actual.shape) == (dtype, expected.shape)

@@ -13,11 +13,12 @@ from tests.swarm import need_program, need_root
 
 WAN, ROUTER, HOME = (f"tepals-{os.getpid()}-{name}" for name in ("wan", "router", "home"))
 FORWARDED_PORT = 4002
+# libp2p ignores the ranges that are reserved for tests, so these are ordinary addresses. No route leads out of here.
 WIRING = f"""
 ip -n {WAN} link add outside type veth peer name outside netns {ROUTER}
 ip -n {HOME} link add inside type veth peer name inside netns {ROUTER}
-ip -n {WAN} address add 198.18.0.1/24 dev outside
-ip -n {ROUTER} address add 198.18.0.2/24 dev outside
+ip -n {WAN} address add 11.0.0.1/24 dev outside
+ip -n {ROUTER} address add 11.0.0.2/24 dev outside
 ip -n {ROUTER} address add 192.168.7.1/24 dev inside
 ip -n {HOME} address add 192.168.7.2/24 dev inside
 ip -n {WAN} link set outside up
@@ -64,7 +65,9 @@ def serve(swarm, namespace, model, span, *flags, port=0):
 
 
 def send_4_mib_each_way(model, address):
-    blocks = tepals.AutoDistributedModel.from_pretrained(model, initial_peers=[address], max_retries=0).layers
+    blocks = tepals.AutoDistributedModel.from_pretrained(
+        model, initial_peers=[address], max_retries=0, route_timeout=10
+    ).layers
     hidden = states(128, 128)
     assert hidden.nbytes == 4 << 20
     assert_close(blocks(hidden), local_blocks(model, hidden))
@@ -83,7 +86,7 @@ def test_a_forwarded_port_needs_no_relay_and_with_neither_the_cure_is_given(inte
     doctor = internet.command(
         "doctor", "--initial_peers", internet.address, "--device", "cpu", sabotage=partial(enter, HOME)
     )
-    assert "relay" not in forwarded.started().log
+    assert "relay" not in forwarded.started().log and f"/ip4/11.0.0.2/tcp/{FORWARDED_PORT}" in forwarded.log
     assert stuck.exit_code() == 1 and "Forward a port" in stuck.log.splitlines()[-1] and "Loading" not in stuck.log
     assert doctor.exit_code() == 0 and "only through a relay" in doctor.log
     client = internet.spawn(send_4_mib_each_way, llama, internet.address, sabotage=partial(enter, WAN))

@@ -6,11 +6,13 @@ import logging
 import os
 import shlex
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from platformdirs import user_data_path
 
 from tepals.cli import options
+from tepals.cli.config_file import write_settings
 from tepals.cli.lifetime import run_until_stopped
 from tepals.core.records import ONLINE
 
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_node(parser)
     add("--private", action="store_true", help="admit only peers that hold a key, made if there is none")
+    add("--write_config", type=Path, metavar="FILE", help="write the flags for joining, for other commands' -c")
     add("--no_relay", action="store_true", help="carry no traffic for servers behind NAT")
     add("--use_auto_relay", action="store_true", help="use a relay itself, if it cannot be called")
     add(
@@ -57,6 +60,9 @@ def run(args: argparse.Namespace) -> int:
             addresses = await node.addresses()
             public = [address for address in addresses if not address.startswith(("/ip4/127.", "/ip6/::1/"))]
             flags = shlex.join([*key_flag, "--initial_peers", *(public or addresses)])
+            if args.write_config:
+                key = {"swarm_key_path": str(args.swarm_key_path)} if args.swarm_key_path else {}
+                write_settings(args.write_config, {"initial_peers": public or addresses} | key)
             lines += ["Join it with:", f"  tepals serve MODEL {flags}", f"  tepals chat MODEL {flags}"]
             print(*lines, sep="\n", flush=True)
             await _keep_counting(node, args.refresh_period)

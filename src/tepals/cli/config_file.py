@@ -1,5 +1,6 @@
 """`-c config.yml`: any flag, as a YAML mapping."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
@@ -9,6 +10,16 @@ from tepals.core.text import one_line
 
 _PETALS_NAMES = {"converted_model_name_or_path": "model"}
 _UNSET = ("", "~", "null")
+
+
+def write_settings(path: Path, settings: Mapping[str, object]) -> None:
+    """A reader sees the old file or the new one, and never a part."""
+    draft = path.expanduser().with_name(f".{path.name}.draft")
+    try:
+        draft.write_text(yaml.safe_dump(dict(settings)))
+        draft.replace(path.expanduser())
+    except OSError as error:
+        raise InvalidRequestError(f"Cannot write {path}: {error.strerror}") from None
 
 
 def read_settings(path: Path) -> dict[str, list[str]]:

@@ -113,6 +113,9 @@ def short_name(text: str) -> str:
 
 def add_peers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
+        "-c", "--config", type=Path, metavar="FILE", help="a YAML file of flags, which the command line overrides"
+    )
+    parser.add_argument(
         "--initial_peers", nargs="+", metavar="ADDR", help="peers to join through (default: $TEPALS_INITIAL_PEERS)"
     )
     parser.add_argument(
@@ -125,7 +128,6 @@ def add_peers(parser: argparse.ArgumentParser) -> None:
 
 def add_node(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-c", "--config", type=Path, metavar="FILE", help="a YAML file of flags, which the command line overrides")
     add_peers(parser)
     add("--port", type=number(int, 0, 65535), metavar="N", help="the port to listen on (default: any free one)")
     add("--public_ip", type=ip_address, metavar="IP", help="where others reach that port, if it is forwarded")

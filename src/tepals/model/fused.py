@@ -50,13 +50,13 @@ class _FusedBlock(nn.Module):
         self.gate_up, self.down = _stacked(mlp.gate_proj, mlp.up_proj), mlp.down_proj
         self.activation: Function = mlp.act_fn.forward
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def add_module(self, name: str, module: nn.Module | None) -> None:
         vars(self).pop("products", None)
-        super().__setattr__(name, value)
+        super().add_module(name, module)
 
     @cached_property
     def products(self) -> list[Function]:
-        """Bound until a layer is replaced. Going through a module costs as much as a small operation."""
+        """Bound until `tune` replaces a layer. Going through a module costs as much as a small operation."""
         layers: list[nn.Module] = [self.qkv, self.out, self.gate_up, self.down]
         return [layer.kernel.__call__ if isinstance(layer, KernelLinear) else layer.forward for layer in layers]
 

@@ -31,6 +31,14 @@ def bitsandbytes() -> Any:
 
 
 class _Quantized(Kernel):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        # A row must hold whole groups. Some products refuse one that does not, and bitsandbytes' can misread it.
+        self._padding = (0, -weight.shape[1] % _GROUP)
+        super().__init__(self._padded(weight), bias)
+
+    def _padded(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(rows, self._padding) if any(self._padding) else rows
+
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
@@ -38,7 +46,7 @@ class _Quantized(Kernel):
         raise NotImplementedError("a quantised matrix serves inference only")
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
-        product = self._product(states.flatten(0, -2)).to(self.dtype).view(*states.shape[:-1], -1)
+        product = self._product(self._padded(states.flatten(0, -2))).to(self.dtype).view(*states.shape[:-1], -1)
         return product if self.bias is None else product + self.bias
 
 
@@ -73,8 +81,6 @@ class PackedInt8(_Quantized):
     name, tolerance, cpu_only = "packed8", 0.1, True
 
     def _pack(self, weight: torch.Tensor) -> Any:
-        if weight.shape[1] % 16:
-            raise OverflowError("the product reads its inputs 16 at a time")
         scales = (weight.abs().amax(1).float() / 127).clamp(min=1e-30).bfloat16()
         return (weight / scales.float()[:, None]).round_().clamp_(-127, 127).to(torch.int8).contiguous(), scales
 

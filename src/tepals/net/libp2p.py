@@ -172,7 +172,8 @@ class Daemon:
         await self.p2p.shutdown()
 
     async def addresses(self) -> list[str]:
-        return [str(address) for address in await self.p2p.get_visible_maddrs()]
+        with _dial_errors(0):
+            return [str(address) for address in await self.p2p.get_visible_maddrs()]
 
     async def address_of(self, peer: str) -> str:
         """Where a connected peer's connection comes from."""

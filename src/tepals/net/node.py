@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 PROTOCOL = "/tepals/1"
 _REJOIN_SECONDS = 10.0
+_TURNS_A_DIAL_BACK = 30  # a home's address can change
 _GREETINGS = 3  # a peer that has only just started may miss the first
 
 
@@ -48,6 +49,7 @@ class Node:
         self._on_stream = on_stream
         self._running = asyncio.Event()
         self.is_reachable: bool | None = None  # None if nobody has tried
+        self._forwarded: list[str] = []  # the router's addresses that lead here
         self.relays: list[str] = []  # that this node is called through
         self._relays_of: dict[str, list[str]] = {}  # other servers', from their records
 
@@ -143,13 +145,14 @@ class Node:
             raise
 
     async def _become_reachable(self) -> None:
-        self.is_reachable = await reachability.is_reachable(self._daemon, self.config.initial_peers)
-        if self.is_reachable is not False:
+        reached = await reachability.dial_back(self._daemon, self.config.initial_peers)
+        self.is_reachable = None if reached is None else bool(reached)
+        if reached != []:
+            await self._announce_also(reached or [])
             return
         if self.config.auto_relay:
-            await self._daemon.stop()
             self.relays = [address for address in self.config.initial_peers if len(address) <= MAX_RELAY_ADDRESS]
-            await self._start()
+            await self._restart()
             await self._join()
             verdicts = await asyncio.gather(*(reachability.relay_works(self._daemon, relay) for relay in self.relays))
             self.relays = list(itertools.compress(self.relays, verdicts))[:MAX_RELAYS]
@@ -159,6 +162,16 @@ class Node:
                 "--port, or join through a bootstrap node that relays"
             )
         logger.info("Peers cannot call this machine, so they will come through the relay %s", self.relays[0])
+
+    async def _announce_also(self, reached: list[str]) -> None:
+        """libp2p knows nothing of a forwarded port, and learns of new addresses only as it starts."""
+        own = [address.rpartition("/p2p/")[0] for address in await self.addresses()]
+        if forwarded := [address for address in reached if address not in own]:
+            logger.info("Peers can call this machine at %s", forwarded[0])
+            announced = [*forwarded, *(address for address in own if address not in self._forwarded)]
+            self._forwarded, self.config = forwarded, replace(self.config, announce_maddrs=tuple(announced))
+            await self._restart()
+            await self._join()
 
     async def _join(self) -> list[str]:
         """Greets the initial peers that the DHT is not in touch with. Returns what went wrong with each that failed."""
@@ -192,20 +205,23 @@ class Node:
         return f"it does not let us in; if its swarm is private, give --swarm_key_path or set {KEY_VARIABLE}"
 
     async def _keep(self) -> None:
-        while True:
-            try:
+        for turn in itertools.count(1):
+            with suppress(TimeoutError):
                 await asyncio.wait_for(self._daemon.exited(), _REJOIN_SECONDS)
-            except TimeoutError:
-                pass
-            else:
+                self._running.clear()
+                # A signal may have reached the daemon too. The pause lets a program that is stopping do so.
+                await asyncio.sleep(0.5)
+                logger.warning("The libp2p daemon stopped; starting it again")
                 await self._restart()
             await self._join()
+            if self._forwarded and turn % _TURNS_A_DIAL_BACK == 0:
+                with suppress(NetworkError):
+                    await self._announce_also(
+                        await reachability.dial_back(self._daemon, self.config.initial_peers) or []
+                    )
 
     async def _restart(self) -> None:
         self._running.clear()
-        # Ctrl-C reaches the daemon too. The pause lets a program that is stopping do so without a restart.
-        await asyncio.sleep(0.5)
-        logger.warning("The libp2p daemon stopped; starting it again")
         await self._daemon.stop()
         while True:
             try:

@@ -5,6 +5,7 @@ import re
 import struct
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
+from ipaddress import ip_address
 
 from tepals.core.errors import NetworkError
 from tepals.net.identity import Identity
@@ -17,6 +18,7 @@ _BULK_BYTES = 256 << 10  # a relay with libp2p's default limits cuts a connectio
 _DIAL_SECONDS, _ANSWER_SECONDS = 3.0, 20.0
 _RESERVATION_TRIES = 20
 _MAX_WAITING = 4
+_ANSWER_BYTES = 64
 _FAILURES = (NetworkError, OSError, asyncio.IncompleteReadError)
 
 
@@ -33,7 +35,7 @@ async def _stranger(daemon: Daemon) -> AsyncIterator[Daemon]:
 async def answer_probes(daemon: Daemon) -> None:
     one_at_a_time, waiting = asyncio.Lock(), set[str]()
 
-    async def dial_back(peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def call_back(peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(*_FAILURES):
             (port,) = _PORT.unpack(await asyncio.wait_for(reader.readexactly(_PORT.size), _DIAL_SECONDS))
             # Only the address that the request came from is dialled, so nobody can aim us at a third party.
@@ -45,7 +47,7 @@ async def answer_probes(daemon: Daemon) -> None:
                 async with one_at_a_time, _stranger(daemon) as stranger:
                     try:
                         await stranger.connect(peer, f"{host[1]}/tcp/{port}", _DIAL_SECONDS)
-                        writer.write(_YES)
+                        writer.write(_YES + host[1].encode())
                     except NetworkError:
                         writer.write(_NO)
             finally:
@@ -56,7 +58,7 @@ async def answer_probes(daemon: Daemon) -> None:
             await asyncio.wait_for(reader.readexactly(_BULK_BYTES), _ANSWER_SECONDS)
             writer.write(_YES)
 
-    await daemon.accept_streams(DIAL_BACK, dial_back)
+    await daemon.accept_streams(DIAL_BACK, call_back)
     await daemon.accept_streams(BULK, take_bulk)
 
 
@@ -65,19 +67,25 @@ async def _ask(daemon: Daemon, peer: str, protocol: str, request: bytes) -> byte
         reader, writer = await daemon.open_stream(peer, protocol, _ANSWER_SECONDS)
         with closing(writer):
             writer.write(request)
-            return await asyncio.wait_for(reader.read(1), _ANSWER_SECONDS)
+            return await asyncio.wait_for(reader.read(_ANSWER_BYTES), _ANSWER_SECONDS)
     return b""
 
 
-async def is_reachable(daemon: Daemon, helpers: Sequence[str]) -> bool | None:
-    """Whether one of the peers at `helpers` can call back. None means that none could be asked."""
+async def dial_back(daemon: Daemon, helpers: Sequence[str]) -> list[str] | None:
+    """The addresses at which the peers at `helpers` could call this node. None means that none could be asked."""
     port = re.search(r"/tcp/(\d+)", " ".join(await daemon.addresses()))
     # A peer on this machine says nothing about the rest of the world.
     peers = [address.rpartition("/")[2] for address in helpers if not address.startswith(("/ip4/127.", "/ip6/::1/"))]
     if port is None:
         return None
     answers = await asyncio.gather(*(_ask(daemon, peer, DIAL_BACK, _PORT.pack(int(port[1]))) for peer in peers))
-    return True if _YES in answers else False if _NO in answers else None
+    reached = []
+    for answer in answers:
+        with suppress(ValueError):
+            if answer.startswith(_YES):
+                host = ip_address(answer.rpartition(b"/")[2].decode())
+                reached.append(f"/ip{host.version}/{host}/tcp/{port[1]}")
+    return sorted(set(reached)) if reached or _NO in answers else None
 
 
 async def relay_works(daemon: Daemon, relay: str) -> bool:

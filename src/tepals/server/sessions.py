@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -70,7 +71,7 @@ class Sessions:
         self._queued_bytes = 0
         self._max_queued_bytes = limits.CAPPED_QUEUED_BYTES if rules.max_memory else limits.MAX_TOTAL_QUEUED_BYTES
         self.tokens_served = 0
-        self.max_length: int = min(config.max_position_embeddings, rules.inference_max_length or math.inf)
+        self.max_length: int = min(config.max_position_embeddings, rules.inference_max_length or sys.maxsize)
 
     async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
