@@ -33,7 +33,8 @@ def left_padded():
 
 
 def seeded(model, *args, **options):
-    torch.manual_seed(7)
+    # Under 7, two sampled beams tie to within 4e-6, which the order of a sum decides.
+    torch.manual_seed(8)
     return model.generate(*args, **options)
 
 
