@@ -29,6 +29,12 @@ services:
     stop_grace_period: 40s
     restart: unless-stopped
 
+  monitor:
+    <<: *member
+    command: monitor -c /swarm/join.yml --host 0.0.0.0
+    ports: ["127.0.0.1:8080:8080"]
+    restart: unless-stopped
+
   chat:
     <<: *member
     command: chat ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} -c /swarm/join.yml

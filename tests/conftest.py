@@ -11,6 +11,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.models")
 
 from tests import models
+from tests.browser import chromium, page  # noqa: F401
 from tests.swarm import Swarm
 
 settings.register_profile("tepals", deadline=None, derandomize=True, database=None)

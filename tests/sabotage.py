@@ -9,9 +9,12 @@ from pathlib import Path
 import torch
 
 from tepals.core.messages import Output, Refusal, Step
+from tepals.core.records import ServerRecord
 from tepals.core.scheduler import Scheduler
 from tepals.model.codec import decode, encode
 from tepals.model.span import Span
+from tepals.net import directory
+from tepals.net.libp2p import DHTLocalStorage
 from tepals.net.link import Link
 from tepals.server import server
 
@@ -111,3 +114,12 @@ def distant(seconds):
     """Everything that it sends leaves `seconds` late."""
     send = Link.send
     Link.send = lambda *args: asyncio.get_running_loop().call_later(seconds, send, *args)
+
+
+def stores_anything():
+    directory.RecordStorage = DHTLocalStorage
+
+
+def is_named(name):
+    """Announces a name that the command line would refuse."""
+    server.ServerRecord = lambda **fields: ServerRecord(**fields | {"public_name": name})

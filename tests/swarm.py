@@ -177,6 +177,12 @@ class Swarm:
         servers = [self.launch(model, span, *flags, sabotage=sabotage) for span in spans]
         return [server.started() for server in servers]
 
+    def site(self, command, *flags, **options):
+        """A monitor or gateway, once it answers at its `url`."""
+        peer = self.command(command, *flags, "--initial_peers", self.address, "--port", "0", **options)
+        peer.url = peer.wait_for(r"is at (http\S+)")[1]
+        return peer
+
     def client(self, model, kind="AutoDistributedModelForCausalLM", **options):
         client = getattr(tepals, kind).from_pretrained(model, **{"initial_peers": [self.address]} | options)
         self.managers.append(client.remote_blocks.sequence_manager)

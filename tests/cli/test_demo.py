@@ -10,6 +10,7 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import httpx2
 import psutil
 import pytest
 import torch
@@ -62,6 +63,8 @@ def test_installed_from_git_by_way_of_a_wheel_it_answers_each_piped_line(tmp_pat
         "Provides-Extra: all"
         in zipfile.Path(wheel, f"tepals-{wheel.name.split('-')[1]}.dist-info/METADATA").read_text()
     )
+    pages = {str(path.relative_to(ROOT / "src")) for path in ROOT.glob("src/tepals/*/static/*")}
+    assert pages and pages <= set(zipfile.ZipFile(wheel).namelist())
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-deps", f"{wheel}[all]")
     (packages,) = venv.glob("lib/*/site-packages")
@@ -104,7 +107,9 @@ def test_ctrl_c_in_a_terminal_leaves_no_process(babbler, tmp_path):
     try:
         screen_has("Ctrl-D quits")
         family = psutil.Process(int(tmux("display-message", "-p", "#{pane_pid}"))).children(recursive=True)
-        assert len(family) >= 8  # a chat, a bootstrap node and two servers, each with a daemon
+        assert len(family) >= 10  # a chat, a bootstrap node, two servers and a monitor, each with a daemon
+        monitor = re.search(r"Health monitor: (\S+)", tmux("capture-pane", "-p", "-J", "-S", "-"))[1]
+        wait_until(lambda: '"healthy"' in httpx2.get(f"{monitor}/api/v1/state").text, "the monitor")
         tmux("send-keys", "Hello", "Enter")
         wait_until(lambda: len(tmux("capture-pane", "-p", "-S", "-").partition("> Hello")[2].split()) > 5, "a reply")
         tmux("send-keys", "C-c")

@@ -6,6 +6,7 @@ import pytest
 
 from tepals.core.blocks import Blocks
 from tepals.core.routing import HOP_SECONDS, TIE, Candidate, fastest_route, spread_route
+from tepals.core.routing import step_seconds as route_seconds
 
 WHOLE = Blocks(0, 5)
 
@@ -32,6 +33,7 @@ def test_the_route_is_as_fast_as_any(seed):
     assert all(servers[span.peer_id].blocks.holds(span.blocks) for span in route)
     chosen = [servers[span.peer_id] for span in route for _ in span.blocks.indices]
     assert step_seconds(chosen) <= min(map(step_seconds, itertools.product(*holders))) * (1 + TIE)
+    assert route_seconds(route, list(servers.values())) == pytest.approx(step_seconds(chosen))
 
 
 def test_near_ties_spread_clients_and_clear_losers_get_none():

@@ -8,18 +8,12 @@ import msgspec
 import pytest
 
 from tepals.core import limits
-from tepals.core.records import MAX_NAME_LENGTH, ONLINE, ServerRecord
+from tepals.core.records import MAX_NAME_LENGTH
 from tepals.net.directory import bucket_of, seal
 from tepals.net.identity import Identity
 from tepals.net.libp2p import DHTID, DHTLocalStorage, DictionaryDHTValue
 from tepals.net.node import Node, NodeConfig
-
-
-def record_for(peer, lifetime=100, **changes):
-    now = time.time()
-    fields = {"model": "m", "model_name": "m", "model_blocks": 8, "start": 0, "end": 4, "dtype": "float32"}
-    fields |= {"peer": peer, "issued": now, "expires": now + lifetime, "state": ONLINE, "version": "1", "device": "cpu"}
-    return ServerRecord(**fields | changes)
+from tests.records import record_for
 
 
 def on_nodes(count, test):
@@ -123,6 +117,8 @@ def test_the_largest_record_that_a_server_makes_fits(tmp_path, kind):
         model_name=name,
         public_name=name,
         prefix=name,
+        revision=name,
+        adapters=[name] * limits.MAX_ADAPTERS,
         next_rtts=links,
         relays=["x" * limits.MAX_RELAY_ADDRESS] * limits.MAX_RELAYS,
     )

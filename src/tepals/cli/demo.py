@@ -1,4 +1,4 @@
-"""Start a bootstrap node and three servers on this machine, and chat through them."""
+"""Start a bootstrap node, three servers and a monitor on this machine, and chat through them."""
 
 import argparse
 import os
@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
             console.print(f"Bootstrap node: {address}", style="dim")
             flags = ["--torch_dtype", args.torch_dtype]
             servers = [swarm.start_server(str(checkpoint.folder), span, *flags) for span in spans]
+            monitor = swarm.start_monitor()
             for server in servers:
                 console.print(f"Server {server.process.pid}: {server.wait_for(r'Started: (.*)')}", style="dim")
+            console.print("Health monitor:", monitor.wait_for(r"is at (\S+)"))
         return chat.converse(args, initial_peers=[address])

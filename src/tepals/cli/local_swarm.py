@@ -65,21 +65,30 @@ class LocalSwarm:
             self._folder.cleanup()
 
     def start_bootstrap(self) -> str:
-        self.address = self._start("bootstrap node", "bootstrap").wait_for(r"--initial_peers (\S+)")
+        self.address = self._start_peer("bootstrap node", "bootstrap").wait_for(r"--initial_peers (\S+)")
         return self.address
 
     def start_server(self, model: str, blocks: Blocks, *flags: str) -> Child:
         arguments = [model, "--block_indices", str(blocks), "--initial_peers", self.address, *flags]
         arguments += ["--drain_timeout", "0"]  # the whole swarm stops at once, so sessions have nowhere to go
-        return self._start(f"server of blocks {blocks}", "serve", *arguments)
+        return self._start_peer(f"server of blocks {blocks}", "serve", *arguments)
+
+    def start_monitor(self) -> Child:
+        history = str(Path(self._folder.name, "history.sqlite"))
+        return self._start(
+            "monitor", "monitor", "--initial_peers", self.address, "--port", "0", "--history_path", history
+        )
+
+    def _start_peer(self, name: str, *arguments: str) -> Child:
+        identity = str(Path(self._folder.name, f"{len(self._children)}.key"))
+        return self._start(name, *arguments, "--host_maddrs", "/ip4/127.0.0.1/tcp/0", "--identity_path", identity)
 
     def _start(self, name: str, *arguments: str) -> Child:
         log = Path(self._folder.name, f"{len(self._children)}.log")
-        flags = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0", "--identity_path", str(log.with_suffix(".key"))]
         with log.open("wb") as output:
             # In a session of its own, Ctrl-C reaches only the parent. If the parent is killed, the pipe closes.
             process = subprocess.Popen(
-                [sys.executable, "-m", "tepals", *arguments, *flags, "--exit_with_stdin"],
+                [sys.executable, "-m", "tepals", *arguments, "--exit_with_stdin"],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

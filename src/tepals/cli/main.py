@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from tepals.cli import bootstrap, chat, demo, doctor, serve
+from tepals.cli import bootstrap, chat, demo, doctor, monitor, serve, status
 from tepals.cli.options import Parser
 from tepals.core.errors import TepalsError
 from tepals.core.text import one_line
 
-COMMANDS = {"demo": demo, "chat": chat, "serve": serve, "bootstrap": bootstrap, "doctor": doctor}
+COMMANDS = (demo, chat, serve, bootstrap, monitor, status, doctor)
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="tepals", description="Run large language models on a swarm of volunteers' machines.")
     parser.add_argument("--version", action="version", version=f"tepals {version('tepals')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in COMMANDS.items():
+    for module in COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--verbose", action="store_true", help="log in detail")

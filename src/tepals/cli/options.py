@@ -137,6 +137,13 @@ def add_node(parser: argparse.ArgumentParser) -> None:
     add("--exit_with_stdin", action="store_true", help=argparse.SUPPRESS)
 
 
+def add_site(parser: argparse.ArgumentParser, port: int) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="where to listen; 0.0.0.0 is open to all (default: 127.0.0.1)")
+    add("--port", type=number(int, 0, 65535), default=port, metavar="N", help=f"0 is any free one (default: {port})")
+    add("--exit_with_stdin", action="store_true", help=argparse.SUPPRESS)
+
+
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     parser.add_argument("--token", help="a Hub token, for gated models (default: $HF_TOKEN or your login)")
@@ -173,6 +180,19 @@ def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "Nod
         swarm_key=load_key(args.swarm_key_path),
         identity_paths=(args.identity_path.expanduser(),) if args.identity_path else tuple(own),
     )
+
+
+def visitor_config(args: argparse.Namespace) -> "NodeConfig":
+    """For a node that only dials out."""
+    from tepals.net.addresses import PEERS_VARIABLE, parse_peers
+    from tepals.net.swarm_key import load_key
+
+    if not (peers := parse_peers(args.initial_peers)):
+        raise InvalidRequestError(f"No swarm to look at: give --initial_peers or set {PEERS_VARIABLE}")
+
+    from tepals.net.node import NodeConfig
+
+    return NodeConfig(initial_peers=tuple(peers), swarm_key=load_key(args.swarm_key_path))
 
 
 def checkpoint(args: argparse.Namespace) -> "Checkpoint":

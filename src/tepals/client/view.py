@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tepals.client.config import ClientConfig
 from tepals.core.errors import NetworkError
@@ -72,12 +72,11 @@ class SwarmView:
         server, now = self._servers[record.peer], time.time()
         wait = _BAN_PENALTY * server.ban.failures * self.is_banned(record.peer)
         wait += _BUSY_PENALTY * (lost + (self.is_busy(record.peer) or record.free_tokens < tokens))
+        candidate = Candidate.announced(record, server.rtt)
         if now - server.timed_at < _MEMORY_SECONDS:
-            block_seconds = server.block_seconds
-        else:
-            block_seconds, wait = 1 / max(record.throughput, 1.0), wait + min(record.queue_seconds, _BUSY_PENALTY)
+            candidate = replace(candidate, block_seconds=server.block_seconds, wait_seconds=0.0)
         links = {peer: rtt for peer, rtt in record.next_rtts.items() if self.are_linked(record.peer, peer)}
-        return Candidate(record.peer, record.blocks, block_seconds, server.rtt, wait, links)
+        return replace(candidate, wait_seconds=candidate.wait_seconds + wait, next_rtts=links)
 
     def is_banned(self, peer: str) -> bool:
         return (server := self._servers.get(peer)) is not None and server.ban.holds(server.record.issued, time.time())

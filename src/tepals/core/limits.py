@@ -16,10 +16,11 @@ MAX_SESSIONS_PER_PEER = 256
 MAX_LINKS = 1024  # in each direction
 MAX_LINKS_PER_PEER = 4
 
-MAX_RECORD_BYTES = 3072  # with its key and signature; an RSA identity takes 600 of them
+MAX_RECORD_BYTES = 4096  # with its key and signature; an RSA identity takes 600 of them
 MAX_RECORD_SECONDS = 3600.0
 MAX_BUCKET_BYTES = 3 << 20  # the DHT cannot deliver a key that holds 4 MiB
 MAX_NEXT_SERVERS = 8
+MAX_ADAPTERS = 8
 MAX_RELAYS = 2
 MAX_RELAY_ADDRESS = 192
 

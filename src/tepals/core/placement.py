@@ -3,10 +3,11 @@
 Every server works from the same records with no randomness, so they agree on who goes where without talking.
 """
 
-import math
+import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tepals.core.blocks import Blocks
 from tepals.core.records import CHOOSING, JOINING, ONLINE, ServerRecord
@@ -55,21 +56,29 @@ class Placement:
         rivals = (record for record in self.records if record.peer < peer and record.movable and record.state == ONLINE)
         return not any(self.better_span(record, quality) for record in rivals)
 
+    def capacity(self, *states: str) -> list[float]:
+        """Each block's tokens a second, over the servers in these states."""
+        return [units / _UNITS for units in self._capacity(*states)]
+
     def _spans(self, record: ServerRecord) -> list[Blocks]:
         length = len(record.blocks)
         return [Blocks(start, start + length) for start in range(self.model_blocks - length + 1)]
 
     def _share(self, record: ServerRecord) -> int:
         """The tokens a second that a server adds to each of its blocks. An unmeasured one counts as typical."""
-        speed = record.throughput or statistics.median([r.throughput for r in self.records if r.throughput] or [1.0])
-        return max(1, round(_UNITS * min(speed / len(record.blocks), record.network_throughput or math.inf)))
+        return max(1, round(_UNITS * record.span_speed(record.throughput or self._typical_throughput)))
+
+    @cached_property
+    def _typical_throughput(self) -> float:
+        return statistics.median([record.throughput for record in self.records if record.throughput] or [1.0])
 
     def _capacity(self, *states: str) -> list[int]:
-        capacity = [0] * self.model_blocks
+        steps = [0] * (self.model_blocks + 1)
         for record in self.records:
             if record.state in states:
-                capacity = _added(capacity, record.blocks, self._share(record))
-        return capacity
+                steps[record.start] += self._share(record)
+                steps[record.end] -= self._share(record)
+        return list(itertools.accumulate(steps[:-1]))
 
 
 def _added(capacity: Sequence[int], span: Blocks, share: int) -> list[int]:

@@ -1,11 +1,12 @@
 """What a server says about itself in the directory."""
 
+import math
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from tepals.core.blocks import Blocks
-from tepals.core.limits import MAX_NEXT_SERVERS, MAX_RELAY_ADDRESS, MAX_RELAYS
+from tepals.core.limits import MAX_ADAPTERS, MAX_NEXT_SERVERS, MAX_RELAY_ADDRESS, MAX_RELAYS
 from tepals.core.messages import Boundary, Count, Finite, PeerId
 
 CHOOSING, JOINING, ONLINE, OFFLINE = "choosing", "joining", "online", "offline"
@@ -21,12 +22,15 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     peer: PeerId
     issued: Finite  # seconds since the epoch
     expires: Finite
+    started: Finite = 0.0
     state: Name
     version: Name
     public_name: Name = ""
 
     model: Name  # the fingerprint of the weights and config
     model_name: Name
+    on_hub: bool = False  # the name is that of a repository
+    revision: Name = ""
     model_blocks: Boundary
     prefix: Name = ""
 
@@ -36,11 +40,14 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     dtype: Name
     quant_type: Name = "none"
     device: Name
+    adapters: Annotated[list[Name], Meta(max_length=MAX_ADAPTERS)] = []
 
     throughput: Finite = 0.0  # decoded tokens a second through one block
     prefill_throughput: Finite = 0.0
     network_throughput: Finite = 0.0  # tokens a second that its uplink carries; 0 until it has met another server
     queue_seconds: Finite = 0.0  # how long a step has lately waited for its turn
+    sessions: Count = 0
+    tokens_served: Count = 0
     cache_tokens: Count = 0
     free_tokens: Count = 0
     max_length: Count = 0  # of a session; 0 is the model's own limit
@@ -50,6 +57,10 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     @property
     def blocks(self) -> Blocks:
         return Blocks(self.start, self.end)
+
+    def span_speed(self, throughput: float) -> float:
+        """Tokens a second through the whole span and its uplink, at `throughput` through one block."""
+        return min(throughput / len(self.blocks), self.network_throughput or math.inf)
 
     def can_hold(self, tokens: int, length: int) -> bool:
         """Whether a session of this length, with `tokens` in all its rows, would fit if it had the cache to itself."""

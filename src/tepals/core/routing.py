@@ -4,13 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tepals.core.blocks import Blocks
+from tepals.core.records import ServerRecord
 
 HOP_SECONDS = 0.001  # what a hop costs in frames and wake-ups, even on loopback
 TIE = 0.05  # servers whose times differ by less than this share are chosen at random
+_LONGEST_QUEUE_SECONDS = 100.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,12 @@ class Candidate:
     rtt: float  # between the client and this server
     wait_seconds: float = 0.0  # paid once a step: its queue, and any penalty
     next_rtts: Mapping[str, float] = field(default_factory=dict)  # between this server and others
+
+    @classmethod
+    def announced(cls, record: ServerRecord, rtt: float) -> Self:
+        """A server as its record describes it."""
+        wait = min(record.queue_seconds, _LONGEST_QUEUE_SECONDS)
+        return cls(record.peer, record.blocks, 1 / max(record.throughput, 1.0), rtt, wait, record.next_rtts)
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,15 @@ def _best_arrival(
     if unmeasured := next((path for path in ranked if path.server.peer not in links), None):
         arrivals.append((unmeasured.seconds_home + server.rtt / 2, unmeasured))
     return min(arrivals, key=lambda arrival: arrival[0], default=(math.inf, None))
+
+
+def step_seconds(route: Sequence[RemoteSpan], candidates: Sequence[Candidate]) -> float:
+    """The time that `fastest_route` minimises."""
+    by_peer = {server.peer: server for server in candidates}
+    servers = [by_peer[span.peer_id] for span in route]
+    links = sum(a.next_rtts.get(b.peer, a.rtt + b.rtt) for a, b in pairwise(servers))
+    work = sum(len(span.blocks) * server.block_seconds for span, server in zip(route, servers, strict=True))
+    return work + sum(HOP_SECONDS + s.wait_seconds for s in servers) + (servers[0].rtt + links + servers[-1].rtt) / 2
 
 
 def spread_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:

@@ -63,10 +63,15 @@ class Checkpoint:
     @property
     def name(self) -> str:
         """A name that is fit to announce: it does not show where a volunteer keeps their files."""
+        return self.repository or self.folder.name
+
+    @property
+    def repository(self) -> str | None:
+        """Its name on the Hub, which a folder in the Hub's cache has too."""
         if not self.is_folder:
             return self.source
         snapshot = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(self.folder))
-        return snapshot[1].replace("--", "/") if snapshot else self.folder.name
+        return snapshot[1].replace("--", "/") if snapshot else None
 
     def config(self) -> PreTrainedConfig:
         family_of(self._json("config.json").get("model_type"))

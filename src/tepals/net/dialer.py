@@ -44,8 +44,8 @@ class ServerLink(Link):
 
 
 class Dialer:
-    def __init__(self, node: Node, max_unsent: float = math.inf) -> None:
-        self._node, self._max_unsent = node, max_unsent
+    def __init__(self, node: Node, max_unsent: float = math.inf, max_links: int = MAX_LINKS) -> None:
+        self._node, self._max_unsent, self._max_links = node, max_unsent, max_links
         self._dials: dict[str, asyncio.Future[ServerLink | str]] = {}  # a link, or why there is none
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -85,8 +85,8 @@ class Dialer:
         if peer in self._dials:
             return self._dials[peer]
         dial: asyncio.Future[ServerLink | str] = asyncio.get_running_loop().create_future()
-        if len(self._dials) >= MAX_LINKS:
-            dial.set_result(f"{MAX_LINKS} links are open already")
+        if len(self._dials) >= self._max_links:
+            dial.set_result(f"{self._max_links} links are open already")
             return dial
         self._dials[peer] = dial
         task = asyncio.create_task(self._keep_link(peer, dial))

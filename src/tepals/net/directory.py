@@ -85,8 +85,9 @@ class RecordStorage(DHTLocalStorage):  # type: ignore[misc]
 
 async def publish(dht: Any, record: ServerRecord, identity: Identity) -> bool:
     """Whether any node stored it."""
-    store = dht.store(bucket_of(record.peer), seal(record, identity), record.expires, subkey=record.peer)
-    return bool(await _bounded(store))
+    key, value = bucket_of(record.peer), seal(record, identity)
+    unheard = dht.protocol.client_mode  # nobody would ask this node for its own copy
+    return bool(await _bounded(dht.store(key, value, record.expires, subkey=record.peer, exclude_self=unheard)))
 
 
 async def read(dht: Any, on_record: Callable[[ServerRecord], None]) -> None:

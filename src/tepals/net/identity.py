@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -100,6 +101,11 @@ def peer_of(public_key: bytes) -> str:
     else:
         multihash = bytes([0x12, 32]) + hashlib.sha256(public_key).digest()
     return base58.b58encode(multihash).decode()
+
+
+def is_peer_id(text: str) -> bool:
+    """Whether it is the id of an Ed25519 or an RSA key."""
+    return re.fullmatch(r"12D3KooW[1-9A-HJ-NP-Za-km-z]{44}|Qm[1-9A-HJ-NP-Za-km-z]{44}", text) is not None
 
 
 def is_signed_by(public_key: bytes, signature: bytes, data: bytes) -> bool:

@@ -177,14 +177,15 @@ class Node:
         """Greets the initial peers that the DHT is not in touch with. Returns what went wrong with each that failed."""
         known = {str(peer) for peer in self.dht.protocol.routing_table.peer_id_to_uid} | {self.peer}
         strangers = [address for address in self.config.initial_peers if address.rpartition("/")[2] not in known]
-        outcomes = await asyncio.gather(*map(self._greet, strangers))
+        outcomes = await asyncio.gather(*map(self.greet, strangers))
         if None in outcomes and self.config.host_maddrs:
             self.dht.blacklist.clear()
             await self.dht.find_nearest_nodes([self.dht.node_id])
         self._running.set()
         return [f"{address} ({why})" for address, why in zip(strangers, outcomes, strict=True) if why]
 
-    async def _greet(self, address: str) -> str | None:
+    async def greet(self, address: str) -> str | None:
+        """Returns what went wrong, if anything did."""
         transport, _, peer = address.rpartition("/p2p/")
         try:
             await self._daemon.connect(peer, transport, self.config.connect_timeout)

@@ -1,8 +1,8 @@
-"""Measures a server as a client would see it: frames, scheduler, cache and compute thread included."""
+"""Measures a server as a client would see it: libp2p, frames, scheduler, cache and compute thread included."""
 
 import asyncio
+import queue
 import secrets
-import socket
 import statistics
 import time
 from contextlib import suppress
@@ -21,9 +21,10 @@ from tepals.model.span import Span
 from tepals.model.tuning import machine
 from tepals.net.dialer import Dialer
 from tepals.net.link import Link
+from tepals.net.loopback import stream_to
 from tepals.server.sessions import CLIENT_PATIENCE, Sessions
 
-_PREFILL_TOKENS, _DECODE_STEPS = 64, 15
+_PREFILL_TOKENS, _DECODE_STEPS = 64, 31
 _TRIP_SECONDS = 0.03  # the rest of a route. It lets the CPU's caches go cold, as they do between real steps
 _WEEK = 7 * 24 * 3600
 _PROBE_BYTES = (1 << 17, 1 << 20, 1 << 23)  # the next size is tried only if the last went quickly
@@ -56,29 +57,40 @@ async def measure_compute(span: Span, sessions: Sessions, model: str, *, anew: b
 
 
 async def _time_a_session(span: Span, sessions: Sessions, model: str) -> Speeds:
-    near, far = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
-    link, replies = Link("itself", near, patience=CLIENT_PATIENCE), asyncio.Queue[Frame]()
-    ends = asyncio.gather(link.run(replies.put_nowait), sessions.serve_link("itself", *far))
+    loop, replies = asyncio.get_running_loop(), queue.SimpleQueue[Frame | None]()
     key, blocks, served = secrets.token_bytes(16), span.settings.blocks, sessions.tokens_served
     room = min(sessions.max_length, span.settings.cache_tokens)
     length = max(1, min(_PREFILL_TOKENS, room - 1))
     hidden = torch.randn(1, length, span.config.hidden_size, generator=torch.Generator().manual_seed(0))
     steps = [(0, hidden)] * 2 + [(min(length, room - 1), hidden[:, :1])] * _DECODE_STEPS
-    try:
-        link.send(Open(key, model, blocks.start, blocks.end, time.time()))
-        seconds = []
-        for number, (position, states) in enumerate(steps):
-            await asyncio.sleep(_TRIP_SECONDS)
-            began = time.perf_counter()
-            link.send(Step(key, number, position), Inputs(states).encode())
-            if isinstance(reply := (await replies.get()).message, Refusal):
-                raise ServerError(f"Blocks {blocks} failed while their speed was measured: {reply.reason}")
-            seconds.append(time.perf_counter() - began)
-        link.send(Close(key))
-    finally:
-        link.close("the measurement is over")
-        await ends
-        sessions.tokens_served = served
+
+    def time_step(number: int, position: int, inputs: Inputs) -> float:
+        """As a client takes one: checked and awaited in a thread of its own."""
+        time.sleep(_TRIP_SECONDS)
+        began = time.perf_counter()
+        inputs.check(span.config, blocks, position)
+        loop.call_soon_threadsafe(link.send, Step(key, number, position), inputs.encode())
+        if (reply := replies.get()) is None or isinstance(reply.message, Refusal):
+            reason = getattr(reply and reply.message, "reason", link.ended)
+            raise ServerError(f"Blocks {blocks} failed while their speed was measured: {reason}")
+        Inputs.decode(reply.tensors).check(span.config, blocks, position)
+        return time.perf_counter() - began
+
+    async with stream_to(sessions.serve_link) as stream:
+        link = Link("itself", stream, patience=CLIENT_PATIENCE)
+        listening = asyncio.create_task(link.run(replies.put))
+        listening.add_done_callback(lambda _: replies.put(None))
+        try:
+            link.send(Open(key, model, blocks.start, blocks.end, time.time()))
+            seconds = [
+                await asyncio.to_thread(time_step, number, position, Inputs(states))
+                for number, (position, states) in enumerate(steps)
+            ]
+            link.send(Close(key))
+            await link.ping()
+        finally:
+            listening.cancel()
+            sessions.tokens_served = served
     return Speeds(len(blocks) / statistics.median(seconds[2:]), len(blocks) * length / min(seconds[:2]))
 
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
@@ -109,11 +110,14 @@ class Server:
             peer=self._node.peer,
             issued=0,
             expires=0,
+            started=time.time(),
             state=CHOOSING if has_choice else JOINING,
             version=version("tepals"),
             public_name=config.public_name,
             model=self._checkpoint.fingerprint,
-            model_name=self._checkpoint.name.encode()[:MAX_NAME_LENGTH].decode(errors="ignore"),
+            model_name=_cut(self._checkpoint.name),
+            on_hub=self._checkpoint.repository is not None,
+            revision=_cut(self._checkpoint.revision or ""),
             model_blocks=model_blocks,
             prefix=config.dht_prefix,
             start=settings.blocks.start,
@@ -129,6 +133,8 @@ class Server:
 
     def _load(self) -> dict[str, Any]:
         return {
+            "sessions": len(self._sessions.scheduler.sessions),
+            "tokens_served": self._sessions.tokens_served,
             "cache_tokens": self._sessions.scheduler.ledger.total * limits.PAGE_TOKENS,
             "free_tokens": self._sessions.scheduler.ledger.free * limits.PAGE_TOKENS,
             "queue_seconds": self._worker.queue_seconds if self._worker else 0.0,
@@ -215,6 +221,10 @@ class Server:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._announcer.announce(state=OFFLINE), _WITHDRAW_SECONDS)
         await self._dialer.close()
+
+
+def _cut(name: str) -> str:
+    return name.encode(errors="replace")[:MAX_NAME_LENGTH].decode(errors="ignore")
 
 
 def _name(dtype: object) -> str:

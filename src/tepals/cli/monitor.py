@@ -1,0 +1,42 @@
+"""Serve a dashboard of a swarm's health."""
+
+import argparse
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from tepals.cli import options
+from tepals.cli.lifetime import run_until_stopped
+
+UPDATE_PERIOD = 3.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    options.add_peers(parser)
+    options.add_site(parser, port=8080)
+    add("--join_peers", nargs="+", metavar="ADDR", help="the addresses to show newcomers (default: the initial peers)")
+    add("--history_path", type=Path, metavar="FILE", help="an SQLite file (default: in your data folder)")
+    add(
+        "--update_period",
+        type=options.number(float, 1, 600),
+        default=UPDATE_PERIOD,
+        metavar="SECONDS",
+        help=f"how often to read the directory (default: {UPDATE_PERIOD:g})",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from tepals.web.site import listen
+
+    listener, config = listen(args.host, args.port), options.visitor_config(args)
+
+    from tepals.monitor.commands import Invitation
+    from tepals.monitor.service import serve
+    from tepals.net.addresses import parse_peers
+
+    invitation = Invitation(tuple(parse_peers(args.join_peers or config.initial_peers)), config.swarm_key is not None)
+    # A file for each swarm keeps a private one's models off a public one's page.
+    own = user_data_path("tepals") / "monitor" / f"{config.initial_peers[0].rpartition('/')[2]}.sqlite"
+    work = serve(config, invitation, args.update_period, (args.history_path or own).expanduser(), listener)
+    return run_until_stopped(work, exit_with_stdin=args.exit_with_stdin)

@@ -1,0 +1,34 @@
+"""Show a swarm's health once. The exit code is 1 unless there is a model, and every model can be served."""
+
+import argparse
+import asyncio
+
+from tepals.cli import options
+from tepals.cli.monitor import UPDATE_PERIOD
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_peers(parser)
+    parser.add_argument("--model", metavar="NAME", help="look only at the model with this name or id")
+    parser.add_argument("--json", action="store_true", help="print the monitor's /api/v1/state")
+
+
+def run(args: argparse.Namespace) -> int:
+    config = options.visitor_config(args)
+
+    from tepals.monitor.commands import Invitation
+    from tepals.monitor.service import look_once
+    from tepals.monitor.terminal import show
+
+    state = asyncio.run(
+        look_once(config, Invitation(config.initial_peers, config.swarm_key is not None), UPDATE_PERIOD)
+    )
+    if args.model:
+        state.model_reports = [
+            each for each in state.model_reports if args.model in (each.name, each.short_name, each.id)
+        ]
+    if args.json:
+        print(state.model_dump_json(indent=2))
+    else:
+        show(state, args.model)
+    return 0 if {report.state for report in state.model_reports} == {"healthy"} else 1

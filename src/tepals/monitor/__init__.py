@@ -1,0 +1,1 @@
+"""Watches a swarm, and shows whether each model can be served."""

@@ -1,0 +1,177 @@
+"""Turns sightings into the picture that the page, the API and the terminal show. It does no I/O."""
+
+import hashlib
+import itertools
+import json
+import re
+import shlex
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+from random import Random
+
+from tepals.core.blocks import Blocks
+from tepals.core.placement import Placement
+from tepals.core.records import JOINING, ONLINE, ServerRecord
+from tepals.core.routing import Candidate, fastest_route, step_seconds
+from tepals.core.text import one_line, short_peer
+from tepals.monitor import schema
+from tepals.monitor.commands import Invitation, is_plain_name
+from tepals.monitor.sightings import Sighting, Snapshot
+
+MAX_MODELS = 100
+_TOP_CONTRIBUTORS = 25
+_NEAR_TIE = 1.05  # blocks within this of the weakest are as weak, for all that a measurement can tell
+
+
+def build_state(
+    snapshot: Snapshot, invitation: Invitation, period: float, remembered: Iterable[schema.Model] = ()
+) -> schema.State:
+    """A `remembered` model is reported even when its last server has gone."""
+    began = time.perf_counter()
+    servers: defaultdict[str, list[Sighting]] = defaultdict(list)
+    for seen in sorted(snapshot.sightings, key=lambda seen: (seen.record.start, seen.record.peer)):
+        if seen.state is not None:
+            servers[_model_id(seen.record)].append(seen)
+    models = {model.id: model for model in remembered}
+    models |= {id: _describe(sightings) for id, sightings in servers.items()}
+    ranked = sorted(models.values(), key=lambda model: (-len(_in_state(servers[model.id], "online")), model.name))
+    reports = [_report(model, servers[model.id], invitation) for model in ranked[:MAX_MODELS]]
+    rows = [row for report in reports for row in report.server_rows]
+    named = Counter[str]()
+    for row in rows:
+        if row.state == "online" and row.span.server_info.public_name:
+            named[row.span.server_info.public_name] += row.span.end - row.span.start
+    return schema.State(
+        connected=snapshot.connected,
+        bootstrap_states=["online" if up else "unreachable" for up in snapshot.bootstrap_up],
+        serve_command=shlex.join(["tepals", "serve", "MODEL", *invitation.flags()]),
+        model_reports=reports,
+        models_left_out=len(ranked) - len(reports),
+        reachability_issues=[schema.ReachabilityIssue(peer_id=r.peer_id, err=r.problem) for r in rows if r.problem],
+        top_contributors=dict(named.most_common(_TOP_CONTRIBUTORS)),
+        contributors=[],
+        last_updated=snapshot.taken_at,
+        update_period=period,
+        update_duration=time.perf_counter() - began,
+    )
+
+
+def _shown(text: str) -> str:
+    """A stranger's words, with no control characters, and no address of theirs or anyone's."""
+
+    def hide(found: re.Match[str]) -> str:
+        with suppress(ValueError):
+            ip_address(found[0])
+            return "[address]"
+        return found[0]
+
+    text = re.sub(r"(?<!\d)\d{1,3}(\.\d{1,3}){3}(?!\d)", hide, one_line(text))
+    return re.sub(r"(?i)(?<!\w)[\da-f]{1,4}(:[\da-f]{0,4}){2,7}(?!\w)", hide, text)
+
+
+def _model_id(record: ServerRecord) -> str:
+    return hashlib.sha256(json.dumps([record.model, record.prefix, record.model_blocks]).encode()).hexdigest()[:16]
+
+
+def _in_state(sightings: Iterable[Sighting], state: str) -> list[Sighting]:
+    return [seen for seen in sightings if seen.state == state]
+
+
+def _describe(sightings: Sequence[Sighting]) -> schema.Model:
+    """Copies of a model go by many names. The commonest among working servers wins, then one from the Hub."""
+    voters = [seen.record for seen in _in_state(sightings, "online") or sightings]
+    votes = Counter(record.model_name for record in voters)
+    record = min(voters, key=lambda record: (-votes[record.model_name], not record.on_hub, record.started))
+    name, revision = _shown(record.model_name), _shown(record.revision)
+    on_hub = record.on_hub and is_plain_name(name)
+    return schema.Model(
+        id=_model_id(record),
+        name=name or "unnamed",
+        repository=name if on_hub else None,
+        revision=revision if on_hub and is_plain_name(revision) else None,
+        fingerprint=_shown(record.model),
+        dht_prefix=_shown(record.prefix),
+        num_blocks=record.model_blocks,
+    )
+
+
+def _runs(blocks: Iterable[int]) -> list[schema.Range]:
+    groups = [list(group) for _, group in itertools.groupby(enumerate(blocks), lambda pair: pair[1] - pair[0])]
+    return [schema.Range(start=group[0][1], end=group[-1][1] + 1) for group in groups]
+
+
+def _weakest(capacity: Sequence[float]) -> list[schema.Range]:
+    least = min(capacity)
+    return _runs(block for block, speed in enumerate(capacity) if speed <= least * _NEAR_TIE)
+
+
+def _report(model: schema.Model, sightings: Sequence[Sighting], invitation: Invitation) -> schema.ModelReport:
+    online = _in_state(sightings, "online")
+    holders = [0] * model.num_blocks
+    pings: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for seen in online:
+        for block in seen.record.blocks.indices:
+            holders[block] += 1
+        for peer, rtt in seen.record.next_rtts.items():
+            pings[peer][seen.record.peer] = rtt
+    capacity = Placement([seen.record for seen in online], model.num_blocks).capacity(ONLINE)
+    soon = Placement([seen.record for seen in [*online, *_in_state(sightings, "joining")]], model.num_blocks)
+    rows = [_row(seen, holders, pings[seen.record.peer]) for seen in sightings]
+    return schema.ModelReport(
+        **model.model_dump(),
+        short_name=model.name.rpartition("/")[2] or model.name,
+        state="healthy" if all(holders) else "broken",
+        missing_blocks=_runs(block for block, count in enumerate(holders) if not count),
+        holders=holders,
+        capacity=capacity,
+        bottleneck=_weakest(capacity),
+        needed=max(_weakest(soon.capacity(ONLINE, JOINING)), key=lambda run: run.end - run.start),
+        route=_route(online, model.num_blocks) if all(holders) else None,
+        commands=invitation.commands(model),
+        server_rows=[row for row in rows if row.state != "draining"],
+        draining_rows=[row for row in rows if row.state == "draining"],
+    )
+
+
+def _route(online: Sequence[Sighting], num_blocks: int) -> schema.Route:
+    candidates = [Candidate.announced(seen.record, seen.rtt) for seen in online]
+    route = fastest_route(candidates, Blocks(0, num_blocks), Random(0))
+    hops = [schema.Hop(peer_id=span.peer_id, start=span.start, end=span.end) for span in route]
+    return schema.Route(hops=hops, tokens_per_second=1 / step_seconds(route, candidates))
+
+
+def _row(seen: Sighting, holders: Sequence[int], pings: dict[str, float]) -> schema.ServerRow:
+    record, state = seen.record, seen.state
+    assert state is not None
+    info = schema.ServerInfo(
+        public_name=_shown(record.public_name) or None,
+        version=_shown(record.version),
+        device=_shown(record.device),
+        torch_dtype=_shown(record.dtype),
+        quant_type=_shown(record.quant_type),
+        using_relay=bool(record.relays),
+        throughput=record.span_speed(record.throughput),
+        inference_rps=record.throughput,
+        forward_rps=record.prefill_throughput,
+        network_rps=record.network_throughput or None,
+        cache_tokens=record.cache_tokens,
+        cache_tokens_left=record.free_tokens,
+        sessions=record.sessions,
+        queue_seconds=record.queue_seconds,
+        tokens_served=record.tokens_served,
+        started=record.started or None,
+    )
+    return schema.ServerRow(
+        peer_id=record.peer,
+        short_peer_id=short_peer(record.peer),
+        state=state,
+        problem=seen.problem,
+        span=schema.ServerSpan(start=record.start, end=record.end, server_info=info),
+        sole_holder_of=_runs(block for block in record.blocks.indices if state == "online" and holders[block] == 1),
+        adapters=list(map(_shown, record.adapters)),
+        ping=None if seen.problem else seen.rtt or None,
+        pings_to_me=pings,
+    )

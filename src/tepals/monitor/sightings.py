@@ -1,0 +1,44 @@
+"""What the monitor has seen: each server's record, beside the result of probing it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tepals.core.records import JOINING, OFFLINE, ONLINE, ServerRecord
+
+ServerState = Literal["online", "joining", "unreachable", "draining"]
+
+
+def claim_of(record: ServerRecord) -> tuple[object, ...]:
+    """What a probe confirms."""
+    return record.state, record.model, record.start, record.end, record.started
+
+
+@dataclass(frozen=True)
+class Sighting:
+    record: ServerRecord
+    rtt: float = 0.0
+    problem: str | None = None
+    probed: tuple[object, ...] = ()  # the claim that the latest probe tested
+
+    @property
+    def state(self) -> ServerState | None:
+        """None for a server that has left, or has no span yet."""
+        if self.record.state == OFFLINE:
+            return "draining" if self.probed and not self.problem else None
+        if self.record.state not in (ONLINE, JOINING):
+            return None
+        if self.problem:
+            return "unreachable"
+        return "online" if self.record.state == ONLINE and self.probed == claim_of(self.record) else "joining"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    taken_at: float
+    sightings: list[Sighting]
+    bootstrap_up: list[bool]
+
+    @property
+    def connected(self) -> bool:
+        """If nobody at all answers, the fault is as likely ours as the swarm's."""
+        return any(self.bootstrap_up) or any(seen.probed and not seen.problem for seen in self.sightings)

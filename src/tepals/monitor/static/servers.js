@@ -1,0 +1,72 @@
+// The sortable table of a model's servers.
+
+import { h } from "./shared/dom.js";
+import { badge, count, duration, nameOf, number, range, ranges, rowsOf } from "./format.js";
+
+const FIRST_ROWS = 20;
+const info = (row) => row.span.server_info;
+const precision = (row) => (info(row).quant_type === "none" ? info(row).torch_dtype : info(row).quant_type);
+const natural = new Intl.Collator("en", { numeric: true });
+
+/** Answers "is my server helping?" */
+function role(row, model) {
+  if (row.state !== "online") return row.problem ?? { joining: "Loading its blocks", draining: "Finishing its sessions" }[row.state];
+  if (row.sole_holder_of.length) return `Only holder of ${ranges(row.sole_holder_of)}`;
+  if (model.route?.hops.some((hop) => hop.peer_id === row.peer_id)) return "On the best route";
+  const lifts = model.bottleneck.some(({ start, end }) => start < row.span.end && row.span.start < end);
+  return lifts ? "Holds the weakest blocks" : "Adds capacity";
+}
+
+const stacked = (first, second, title) => [h("div", first), h("div.muted.small", { title }, second)];
+
+/** Each column's value to sort by, and its cell if that differs. */
+const COLUMNS = {
+  Server: { value: nameOf, cell: (row) => stacked(nameOf(row), info(row).public_name && row.short_peer_id, row.peer_id) },
+  State: { value: (row) => row.state, cell: (row, model) => stacked(badge(row.state), role(row, model)) },
+  Blocks: { value: (row) => range(row.span) },
+  "Tokens/s": { numeric: true, value: (row) => info(row).throughput, cell: (row) => number(info(row).throughput) },
+  Load: {
+    numeric: true,
+    value: (row) => info(row).sessions,
+    cell: (row) => stacked(count(info(row).sessions, "session"), `${number(info(row).tokens_served)} served`),
+  },
+  "Free cache": { numeric: true, value: (row) => info(row).cache_tokens_left, cell: (row) => number(info(row).cache_tokens_left) },
+  Device: { value: (row) => info(row).device },
+  Precision: { value: precision },
+  Relay: { value: (row) => (info(row).using_relay ? "yes" : "no") },
+  Adapters: { value: (row) => row.adapters.join(", ") || "none" },
+  Version: { value: (row) => info(row).version },
+  Uptime: {
+    numeric: true,
+    value: (row) => -(info(row).started ?? 1e15),
+    cell: (row, _, now) => (info(row).started && row.state !== "unreachable" ? duration(now - info(row).started) : "–"),
+  },
+};
+
+export const table = { column: "Blocks", descending: false, all: false };
+
+export function sortBy(column) {
+  table.descending = table.column === column ? !table.descending : Boolean(COLUMNS[column].numeric);
+  table.column = column;
+}
+
+/** The table's contents, and the line that goes under it. */
+export function serverTable(model, matches, now) {
+  const { value, numeric } = COLUMNS[table.column];
+  const compare = (a, b) => (numeric ? value(a) - value(b) : natural.compare(value(a), value(b)));
+  const rows = rowsOf(model).filter(matches).sort((a, b) => (table.descending ? compare(b, a) : compare(a, b)));
+  const heads = Object.entries(COLUMNS).map(([name, column]) => {
+    const order = name !== table.column ? null : table.descending ? "descending" : "ascending";
+    const button = h("button", { type: "button", "data-sort": name }, name);
+    return h(column.numeric ? "th.numeric" : "th", { scope: "col", "aria-sort": order }, button);
+  });
+  const cells = (row) =>
+    Object.values(COLUMNS).map(({ numeric, value, cell = value }) => h(numeric ? "td.numeric" : "td", [cell(row, model, now)]));
+  const shown = table.all ? rows : rows.slice(0, FIRST_ROWS);
+  const toggle = h("button", { type: "button", "data-all": "" }, table.all ? `Show the first ${FIRST_ROWS}` : `Show all ${rows.length}`);
+  const none = rowsOf(model).length ? "No server of this model matches." : "All its servers have left.";
+  return [
+    [h("thead", h("tr", heads)), h("tbody", shown.map((row) => h("tr", cells(row))))],
+    rows.length > FIRST_ROWS ? toggle : !rows.length && none,
+  ];
+}

@@ -1,0 +1,74 @@
+"""Serves an app and its page on the running event loop."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
+
+from tepals.core.errors import NetworkError
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+_HEADERS = [
+    ("Content-Security-Policy", _POLICY),
+    ("X-Content-Type-Options", "nosniff"),
+    ("Referrer-Policy", "no-referrer"),
+    ("Cache-Control", "no-cache"),
+]
+_MAX_CONNECTIONS = 4096
+
+
+def new_app(title: str) -> FastAPI:
+    """FastAPI's own documentation pages are off, as they load scripts from other hosts. /openapi.json stays."""
+    return FastAPI(title=title, version=version("tepals"), docs_url=None, redoc_url=None)
+
+
+def add_page(app: FastAPI, folder: Path) -> None:
+    """Call it last: it takes every path that is left."""
+    app.mount("/shared", StaticFiles(directory=Path(__file__).with_name("static")))
+    app.mount("/", StaticFiles(directory=folder, html=True))
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Takes the port before anything slow is done, so that a mistake shows at once."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0  # a failed lookup's is negative
+        cause = os.strerror(number).lower() if number > 0 else "no such address"
+        raise NetworkError(f"Cannot listen on {host} port {port}: {cause}. Choose another --port or --host") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Site(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                headers=_HEADERS,
+                server_header=False,
+                access_log=False,
+                log_config=None,
+                log_level="error",
+                lifespan="off",
+                ws="none",
+                limit_concurrency=_MAX_CONNECTIONS,
+            )
+        )
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The command handles signals itself."""
+        yield

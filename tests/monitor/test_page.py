@@ -1,0 +1,91 @@
+"""The monitor's page, in Chromium."""
+
+from functools import partial
+
+from playwright.sync_api import expect
+
+from tests import sabotage
+from tests.browser import HOSTILE
+from tests.swarm import free_port
+
+
+def test_an_open_page_goes_from_empty_to_broken_to_healthy_to_broken(swarm, llama, page):
+    loads = []
+    page.on("load", loads.append)
+    page.goto(swarm.site("monitor", "--update_period", "1").url)
+    expect(page.locator("#empty")).to_contain_text(f"tepals serve MODEL --initial_peers {swarm.address}")
+
+    swarm.serve(llama, "0:4")
+    expect(page.locator("#verdict")).to_contain_text("brokenNo working server holds blocks 4:8")
+    expect(page.locator("#donate")).to_contain_text("most on blocks 4:8")
+    expect(page.locator(".column.missing")).to_have_count(4)
+    expect(page.locator("#empty")).to_be_hidden()
+
+    (second,) = swarm.serve(llama, "4:8", flags=["--public_name", "Ada"])
+    expect(page.locator("#verdict")).to_contain_text("healthy")
+    expect(page.locator("#route")).to_contain_text("4:8 Ada")
+    expect(page.locator("#servers")).to_contain_text("Only holder of 4:8")
+    expect(page.locator("#contributors")).to_contain_text("Ada")
+    expect(page.locator("#charts figure")).to_have_count(4)
+
+    second.kill()
+    expect(page.locator("#verdict")).to_contain_text("brokenNo working server holds blocks 4:8")
+    expect(page.locator(".span.unreachable")).to_have_text("Ada (unreachable)")
+    assert len(loads) == 1
+
+
+def test_it_works_by_keyboard_on_a_phone_and_g7_names_stay_text(swarm, llama, gpt2, page):
+    (hostile,) = swarm.serve(llama, "0:8", sabotage=partial(sabotage.is_named, HOSTILE + "W" * 50))
+    swarm.serve(llama, "2:6", flags=["--public_name", "Ada", "--throughput", "9000"])
+    swarm.serve(gpt2, "0:4")
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(swarm.site("monitor", "--update_period", "1").url)
+    names = page.locator("#servers tbody td:first-child > div:first-child")
+    shown = r'<img src=x onerror="alert(1)">\x1b[31m next' + "W" * 50
+    expect(names).to_have_text([shown, "Ada"])
+    assert page.locator("main img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    speed = page.get_by_role("button", name="Tokens/s")
+    speed.press("Enter")
+    expect(names).to_have_text(["Ada", shown])
+    with page.expect_response("**/state"):
+        pass
+    page.keyboard.press("Enter")  # focus has outlived an update
+    expect(names).to_have_text([shown, "Ada"])
+    page.get_by_role("searchbox").fill(hostile.id)
+    expect(names).to_have_text([shown])
+
+    page.get_by_role("button", name="Copy: Donate a machine").press("Enter")
+    expect(page.locator("#donate button")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()").endswith(f"--initial_peers {swarm.address}")
+    page.get_by_label("Peer id", exact=True).fill(hostile.address)
+    page.keyboard.press("Enter")
+    expect(page.locator("#checked")).to_contain_text("It answers")
+    page.get_by_role("link", name="gpt2").press("Enter")
+    expect(page.locator("#verdict")).to_contain_text("blocks 4:8")
+
+
+def test_it_says_when_the_monitor_or_the_swarm_is_gone_and_history_outlives_a_restart(swarm, llama, page):
+    def start():
+        flags = ["--initial_peers", swarm.address, "--port", port, "--update_period", "1"]
+        monitor = swarm.command("monitor", *flags, machine="its own")
+        monitor.wait_for("is at")
+        return monitor
+
+    (server,), port = swarm.serve(llama, "0:8", flags=["--public_name", "Ada"]), free_port()
+    monitor = start()
+    page.goto(f"http://127.0.0.1:{port}")
+    expect(page.locator("#contributors")).to_contain_text("Ada")
+    monitor.kill()
+    expect(page.get_by_role("alert")).to_contain_text("The monitor is not answering, so what follows is out of date")
+    server.process.terminate()
+    assert server.exit_code() == 0
+    start()
+    expect(page.get_by_role("alert")).to_be_hidden()
+    page.reload()
+    expect(page.locator("#more")).to_have_text("All its servers have left.")
+    expect(page.locator("#charts figure")).to_have_count(4)
+    expect(page.locator("#contributors")).to_contain_text("Ada")
+    swarm.bootstrap.kill()
+    expect(page.get_by_role("alert")).to_contain_text("cannot reach any peer")
