@@ -27,7 +27,7 @@ from tepals.net.link import Link
 from tepals.net.node import Node, NodeConfig
 from tepals.web.site import listen, url_of
 
-BLOCKS, PERIOD, WINDOW = 80, 3.0, 15.0
+BLOCKS, PERIOD, WINDOW = 80, 3.0, 30.0
 
 
 def synthetic(identities, rng):

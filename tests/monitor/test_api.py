@@ -126,14 +126,13 @@ def test_status_skips_malformed_records_and_its_exit_code_follows_the_models(swa
     swarm.address = swarm.command("bootstrap", *flags, sabotage=sabotage.stores_anything).address
     code, text = status()
     assert code == 1 and "No server announces a model" in text
-    swarm.serve(llama, "0:4", "4:8")
-    code, text = status()
-    assert code == 0 and re.search(r"healthy at about .*\nBest route: 0:4 on .* → 4:8 on", text)
     asyncio.run(litter())
+    swarm.serve(llama, "0:4", "4:8")
     code, text = status("--json")
     healthy, ghost = json.loads(text)["model_reports"]
     assert (code, healthy["state"], [row["state"] for row in ghost["server_rows"]]) == (1, "healthy", ["unreachable"])
-    assert status("--model", healthy["name"])[0] == 0
+    code, text = status("--model", healthy["name"])
+    assert code == 0 and re.search(r"healthy at about .*\nBest route: 0:4 on .* → 4:8 on", text)
 
 
 def test_a_busy_port_or_no_peers_is_one_line(swarm):

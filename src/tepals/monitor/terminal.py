@@ -44,7 +44,8 @@ def _show_model(report: ModelReport, console: Console) -> None:
         console.print(
             title, Text("broken", "red"), f"as no working server holds blocks {_ranges(report.missing_blocks)}"
         )
-    console.print(f"A new server would help most on blocks {_ranges([report.needed])}")
+    anywhere = report.route and report.needed == Range(start=0, end=report.num_blocks)
+    console.print("A new server would help", "anywhere" if anywhere else f"most on blocks {_ranges([report.needed])}")
     table = Table("Server", "State", "Blocks", "", "Tokens/s", "Sessions", box=None, pad_edge=False, header_style="dim")
     wide = console.width >= 110
     if wide:

@@ -1,6 +1,7 @@
 """Reads the directory, and keeps probing every server in it."""
 
 import asyncio
+import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
@@ -111,7 +112,7 @@ class Watcher:
                         rtt, failures = await probe.check(record), 0
                         rtt += (1 - _SMOOTHING) * ((watch.seen.rtt or rtt) - rtt)
                         self._update(watch, Sighting(watch.seen.record, rtt, None, claim_of(record)))
-                        await watch.rest(_PROBE_SECONDS)
+                        await watch.rest(_PROBE_SECONDS * random.uniform(0.7, 1.3))  # probes in step would queue
             except NetworkError as error:
                 self._update(watch, replace(watch.seen, problem=explain(error), probed=claim_of(record)))
             pause = doubling(_FIRST_RETRY_SECONDS, failures, _LAST_RETRY_SECONDS)

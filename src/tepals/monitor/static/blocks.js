@@ -60,7 +60,7 @@ function lanes(model, isSought) {
 
 function axis(total) {
   const step = 2 ** Math.max(0, Math.ceil(Math.log2(total / 10)));
-  const ticks = Array.from({ length: Math.round(total / step) }, (_, nth) => nth * step);
+  const ticks = Array.from({ length: Math.floor(total / step) }, (_, nth) => nth * step);
   return h("div.axis", [...ticks, total].map((tick) => h("span", { style: { left: `${(100 * tick) / total}%` } }, tick)));
 }
 

@@ -78,7 +78,7 @@ function render() {
   shownId = model?.id;
   document.title = `${model ? `${model.short_name}: ${model.state} · ` : ""}Tepals swarm health`;
   $("empty").hidden = Boolean(model);
-  $("model").hidden = !model;
+  for (const id of ["model", "donate", "use"]) $(id).hidden = !model;
   $("models").hidden = models.length < 2;
   $("swarm").hidden = false;
   const leftOut = state.models_left_out > 0 && h("p.muted", `and ${count(state.models_left_out, "smaller model")}`);

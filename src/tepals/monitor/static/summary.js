@@ -35,7 +35,7 @@ export function figures(model, day) {
   const spare = Math.min(...model.holders) - 1;
   const items = [
     ["Speed", model.route ? number(model.route.tokens_per_second) : "–", "tokens/s for one user"],
-    ["Capacity", model.route ? number(Math.min(...model.capacity)) : "–", "tokens/s at the bottleneck"],
+    ["Capacity", model.route ? number(Math.min(...model.capacity)) : "–", "tokens/s, before batching"],
     ["Servers", number(online), others ? `online, and ${others} not` : "online"],
     ["Can lose", spare < 0 ? "–" : number(spare), `server${spare === 1 ? "" : "s"} and still work`],
     ["Availability", day?.points.length ? percent(mean(day, "availability")) : "–", "as watched in the last day"],
