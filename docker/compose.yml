@@ -35,6 +35,13 @@ services:
     ports: ["127.0.0.1:8080:8080"]
     restart: unless-stopped
 
+  gateway:
+    <<: *member
+    command: gateway ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} -c /swarm/join.yml --host 0.0.0.0
+    environment: [TEPALS_API_KEYS]
+    ports: ["127.0.0.1:8000:8000"]
+    restart: unless-stopped
+
   chat:
     <<: *member
     command: chat ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} -c /swarm/join.yml

@@ -7,6 +7,7 @@ os.environ.pop("TEPALS_SWARM_KEY", None)
 
 import pytest
 from hypothesis import settings
+from transformers import AutoTokenizer
 
 pytest.register_assert_rewrite("tests.models")
 
@@ -32,6 +33,16 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpt2(tmp_path_factory):
     return models.save_random(tmp_path_factory.mktemp("gpt2"), models.gpt2_config(), max_shard_size="300KB")
+
+
+@pytest.fixture(scope="session")
+def babbler(tmp_path_factory):
+    """A tiny model with a real tokenizer and a padded head, whose generation config samples."""
+    folder, tokenizer = tmp_path_factory.mktemp("babbler"), AutoTokenizer.from_pretrained(models.SMOL)
+    tokenizer.save_pretrained(folder)
+    models.save_random(folder, models.llama_config(vocab_size=len(tokenizer) + 8))
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 5, "eos_token_id": 2}')
+    return str(folder)
 
 
 @pytest.fixture(scope="session")

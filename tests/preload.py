@@ -4,6 +4,7 @@ import transformers.models.gpt2.modeling_gpt2
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import tepals.client.auto
+import tepals.gateway.app
 import tepals.monitor.service
 import tepals.server.server  # noqa: F401
 import tests.swarm  # noqa: F401

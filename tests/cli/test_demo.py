@@ -16,20 +16,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.models import SMOL, llama_config, local_model, save_random
+from tests.models import SMOL, local_model
 from tests.swarm import need_program, wait_until
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="module")
-def babbler(tmp_path_factory):
-    """A tiny model with a real tokenizer, whose generation config samples."""
-    folder, tokenizer = tmp_path_factory.mktemp("babbler"), AutoTokenizer.from_pretrained(SMOL)
-    tokenizer.save_pretrained(folder)
-    save_random(folder, llama_config(vocab_size=len(tokenizer)))
-    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 5, "eos_token_id": 2}')
-    return str(folder)
 
 
 def run(*command, **options):
@@ -107,9 +97,11 @@ def test_ctrl_c_in_a_terminal_leaves_no_process(babbler, tmp_path):
     try:
         screen_has("Ctrl-D quits")
         family = psutil.Process(int(tmux("display-message", "-p", "#{pane_pid}"))).children(recursive=True)
-        assert len(family) >= 10  # a chat, a bootstrap node, two servers and a monitor, each with a daemon
+        assert len(family) >= 12  # a chat, a bootstrap node, two servers, a monitor and a gateway, with daemons
         monitor = re.search(r"Health monitor: (\S+)", tmux("capture-pane", "-p", "-J", "-S", "-"))[1]
         wait_until(lambda: '"healthy"' in httpx2.get(f"{monitor}/api/v1/state").text, "the monitor")
+        gateway = re.search(r"OpenAI API: (\S+)", tmux("capture-pane", "-p", "-J", "-S", "-"))[1]
+        assert httpx2.post(f"{gateway}/completions", json={"max_tokens": 1}, timeout=60).json()["choices"]
         tmux("send-keys", "Hello", "Enter")
         wait_until(lambda: len(tmux("capture-pane", "-p", "-S", "-").partition("> Hello")[2].split()) > 5, "a reply")
         tmux("send-keys", "C-c")

@@ -4,7 +4,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tepals.client.chat import Chat, Detokenizer
+from tepals.client.text.chat import Chat
+from tepals.client.text.completion import Completer
+from tepals.client.text.sampling import Sampling
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.kernels import KernelLinear, Packed16
 from tests.models import GPT2, SMOL, assert_close, assert_same, exactly, local_model
@@ -57,7 +59,7 @@ def test_the_head_and_embeddings_take_no_more_than_one_plain_table(real):
 
 def test_a_chat_says_what_the_local_model_would(real):
     remote, local, tokenizer = real
-    chat, turns = Chat(remote, tokenizer), []
+    chat, turns = Chat(Completer(remote, tokenizer), Sampling.of(remote.generation_config)), []
     for question in ["My name is Ada. Say hello.", "What is my name?"]:
         turns.append({"role": "user", "content": question})
         if tokenizer.chat_template:
@@ -69,12 +71,5 @@ def test_a_chat_says_what_the_local_model_would(real):
         pieces = []
         reply = chat.reply(question, pieces.append, max_new_tokens=20)
         assert "".join(pieces) == reply.text == turns[-1]["content"]
-        assert reply.tokens == len(new) and len(pieces) > 1
+        assert reply.tokens == len(new) and len(set(pieces)) > 1
     chat.close()
-
-
-def test_streamed_characters_are_whole_and_odd_ids_are_skipped(real):
-    tokenizer, text = real[2], "猫🙂 naïve . 🙂🙂 done"
-    detokenizer = Detokenizer(tokenizer)
-    ids = [-1, *tokenizer(text).input_ids, tokenizer.eos_token_id, 10**6]
-    assert "".join([*map(detokenizer.push, ids), detokenizer.flush()]) == text

@@ -6,9 +6,10 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tepals.cli import options
+from tepals.cli import client_options, options
 from tepals.cli.lifetime import STOP_SIGNALS
 from tepals.core.errors import InvalidRequestError, TepalsError
 from tepals.core.text import one_line, printable
@@ -16,24 +17,21 @@ from tepals.core.text import one_line, printable
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from tepals.client.chat import Chat, Reply
-
-_SAMPLING = ("temperature", "top_p", "top_k")
+    from tepals.client.text.chat import Chat, Reply
+    from tepals.client.text.sampling import Sampling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
-    options.add_peers(parser)
-    parser.add_argument("--dht_prefix", metavar="NAME", help="use only the servers that have this prefix")
     add_conversation(parser)
+    client_options.add_routing(parser)
 
 
 def add_conversation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system prompt")
     add("--max_new_tokens", type=options.number(int, 1), default=512, metavar="N", help="in a reply (default: 512)")
-    add("--torch_dtype", choices=options.DTYPES, default="float32", help="the precision (default: float32)")
-    options.add_checkpoint(parser)
+    client_options.add_model(parser)
     add = parser.add_argument_group("sampling", "The defaults come from the model's generation config.").add_argument
     add("--temperature", type=options.number(float, 0, 100), metavar="T", help="0 always takes the likeliest token")
     add("--top_p", type=options.number(float, 0, 1), metavar="P", help="sample from this share of the probability")
@@ -44,9 +42,7 @@ def add_conversation(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     interrupt_on_stop_signals()
-    return converse(
-        args, initial_peers=args.initial_peers, swarm_key_path=args.swarm_key_path, dht_prefix=args.dht_prefix
-    )
+    return converse(args, client_options.routing(args))
 
 
 def interrupt_on_stop_signals() -> None:
@@ -63,41 +59,26 @@ def status_console() -> "Console":
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def converse(args: argparse.Namespace, **swarm: Any) -> int:
+def converse(args: argparse.Namespace, settings: dict[str, Any]) -> int:
     console = status_console()
     console.print(f"Loading the embeddings and head of {one_line(args.model)}…", style="dim")
     if not args.verbose:
         logging.getLogger("tepals").setLevel(logging.WARNING)
 
-    import torch
-
-    from tepals.client.auto import AutoDistributedModelForCausalLM
-    from tepals.client.chat import Chat, load_tokenizer
     from tepals.client.ring import format_route
+    from tepals.client.text.chat import Chat
 
-    model = AutoDistributedModelForCausalLM.from_pretrained(
-        args.model,
-        **swarm,
-        torch_dtype=args.torch_dtype,
-        revision=args.revision,
-        token=args.token,
-        cache_dir=args.cache_dir,
-    )
-    manager = model.remote_blocks.sequence_manager
-    try:
-        tokenizer = load_tokenizer(options.checkpoint(args))
-        console.print(f"Route: {format_route(manager.make_sequence())}", style="dim")
-        if not tokenizer.chat_template:
+    with client_options.joined(args, settings) as completer:
+        route = completer.model.remote_blocks.sequence_manager.make_sequence()
+        console.print(f"Route: {format_route(route)}", style="dim")
+        if not completer.tokenizer.chat_template:
             console.print("This model has no chat template, so it will continue each line.", style="dim")
-        torch.seed() if args.seed is None else torch.manual_seed(args.seed)
-        with closing(Chat(model, tokenizer, args.system)) as chat:
+        with closing(Chat(completer, _sampling(args, completer.model.generation_config), args.system)) as chat:
             return _answer_lines(chat, args, console)
-    finally:
-        manager.shutdown()
 
 
 def _answer_lines(chat: "Chat", args: argparse.Namespace, console: "Console") -> int:
-    interactive, sampling = sys.stdin.isatty(), _sampling(args)
+    interactive = sys.stdin.isatty()
     if interactive:
         console.print("Servers can read what you type. /new forgets the conversation; Ctrl-D quits.", style="dim")
     for line in _lines(interactive, console):
@@ -105,7 +86,7 @@ def _answer_lines(chat: "Chat", args: argparse.Namespace, console: "Console") ->
             chat.turns.clear()
             continue
         try:
-            reply = chat.reply(line, lambda text: print(printable(text), end="", flush=True), **sampling)
+            reply = chat.reply(line, lambda text: print(printable(text), end="", flush=True), args.max_new_tokens)
         except TepalsError as error:
             if not interactive:
                 raise
@@ -135,13 +116,13 @@ def _lines(interactive: bool, console: "Console") -> Iterator[str]:
             yield line
 
 
-def _sampling(args: argparse.Namespace) -> dict[str, Any]:
-    chosen = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
-    if chosen:
-        chosen = {"do_sample": False} if args.temperature == 0 else {"do_sample": True, **chosen}
-    if args.repetition_penalty is not None:
-        chosen["repetition_penalty"] = args.repetition_penalty
-    return chosen | {"max_new_tokens": args.max_new_tokens}
+def _sampling(args: argparse.Namespace, generation_config: Any) -> "Sampling":
+    from tepals.client.text.sampling import Sampling
+
+    sampling = Sampling.of(generation_config)
+    if args.top_p is not None or args.top_k is not None:
+        sampling = replace(sampling, temperature=sampling.temperature or 1.0)
+    return replace(sampling, **options.given(args, Sampling))
 
 
 def _summary(reply: "Reply") -> str:

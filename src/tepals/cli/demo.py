@@ -1,4 +1,4 @@
-"""Start a bootstrap node, three servers and a monitor on this machine, and chat through them."""
+"""Start a bootstrap node, three servers, a monitor and a gateway on this machine, and chat through them."""
 
 import argparse
 import os
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     console = chat.status_console()
     console.print(f"Fetching {one_line(args.model)}…", style="dim")
 
-    from tepals.client.chat import load_tokenizer
+    from tepals.client.text.prompts import load_tokenizer
 
     checkpoint = options.checkpoint(args)
     spans = Blocks(0, checkpoint.config().num_hidden_layers).split(args.servers)
@@ -37,8 +37,10 @@ def run(args: argparse.Namespace) -> int:
             console.print(f"Bootstrap node: {address}", style="dim")
             flags = ["--torch_dtype", args.torch_dtype]
             servers = [swarm.start_server(str(checkpoint.folder), span, *flags) for span in spans]
-            monitor = swarm.start_monitor()
+            monitor, gateway = swarm.start_monitor(), swarm.start_gateway(str(checkpoint.folder), *flags)
             for server in servers:
                 console.print(f"Server {server.process.pid}: {server.wait_for(r'Started: (.*)')}", style="dim")
             console.print("Health monitor:", monitor.wait_for(r"is at (\S+)"))
-        return chat.converse(args, initial_peers=[address])
+            url = gateway.wait_for(r"is at (\S+)")
+            console.print(f"Chat page: {url}\nOpenAI API: {url}/v1")
+        return chat.converse(args, {"initial_peers": [address]})

@@ -79,6 +79,9 @@ class LocalSwarm:
             "monitor", "monitor", "--initial_peers", self.address, "--port", "0", "--history_path", history
         )
 
+    def start_gateway(self, model: str, *flags: str) -> Child:
+        return self._start("gateway", "gateway", model, "--initial_peers", self.address, "--port", "0", *flags)
+
     def _start_peer(self, name: str, *arguments: str) -> Child:
         identity = str(Path(self._folder.name, f"{len(self._children)}.key"))
         return self._start(name, *arguments, "--host_maddrs", "/ip4/127.0.0.1/tcp/0", "--identity_path", identity)

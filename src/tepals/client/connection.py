@@ -43,13 +43,16 @@ class Connection:
             self.close()
             raise
 
-    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+    def run(
+        self, work: Coroutine[Any, Any, Result], on_start: Callable[[Future[Result]], None] = lambda _: None
+    ) -> Result:
         try:
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
         except RuntimeError:
             work.close()
             raise NetworkError(_CLOSED) from None
         try:
+            on_start(future)
             return future.result()
         except CancelledError:
             raise NetworkError(_CLOSED) from None

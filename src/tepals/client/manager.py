@@ -86,6 +86,18 @@ class RemoteSequenceManager:
         connection = self.connection()
         connection.run(connection.view.refresh(anew=True))
 
+    def missing_blocks(self) -> list[Blocks]:
+        """Those with no working server, as far as is known now."""
+        connection, settings = self.connection(), self.settings()
+
+        async def look() -> list[Blocks]:
+            working = (
+                record for record in connection.view.records(settings) if not connection.view.is_banned(record.peer)
+            )
+            return Blocks(0, len(self)).gaps(record.blocks for record in working)
+
+        return connection.run(look())
+
     def shutdown(self) -> None:
         """Leaves the swarm. Using the model again rejoins it."""
         with self._lock:

@@ -4,6 +4,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Self
@@ -46,6 +47,7 @@ class InferenceSession:
         self._leave_ring: Callable[[], object] = lambda: None
         self._last_route: list[RemoteSpan] = []
         self._closed = False
+        self._step: Future[None] | None = None
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -123,6 +125,12 @@ class InferenceSession:
             self._closed, self._history = True, History()
             self.release()
 
+    def interrupt(self) -> None:
+        """From any thread: makes the step that is under way, and every later one, raise."""
+        self._closed = True
+        if (step := self._step) is not None:
+            step.cancel()
+
     def release(self) -> None:
         """Frees the servers' pages. The session can go on, at the price of a replay."""
         with self._lock:
@@ -189,11 +197,16 @@ class InferenceSession:
             # A session that is dropped without being closed must not keep its pages.
             self._leave_ring = weakref.finalize(self, connection.post, self._ring.close)
         try:
-            connection.run(self._ring.run(self._history, chunks, settings))
+            connection.run(self._ring.run(self._history, chunks, settings), self._note_step)
         except BaseException:
             self.release()
             raise
         self._last_route = self._ring.route
+
+    def _note_step(self, step: Future[None]) -> None:
+        self._step = step
+        if self._closed:
+            step.cancel()
 
     def _commit(self, chunks: Sequence[Chunk]) -> None:
         if self._mask is not None or any(chunk.inputs.mask is not None for chunk in chunks):

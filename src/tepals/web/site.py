@@ -9,6 +9,7 @@ from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
+from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from tepals.core.errors import NetworkError
@@ -32,9 +33,9 @@ def new_app(title: str) -> FastAPI:
 
 
 def add_page(app: FastAPI, folder: Path) -> None:
-    """Call it last: it takes every path that is left."""
     app.mount("/shared", StaticFiles(directory=Path(__file__).with_name("static")))
-    app.mount("/", StaticFiles(directory=folder, html=True))
+    app.mount("/page", StaticFiles(directory=folder))
+    app.add_route("/", lambda _: FileResponse(folder / "index.html"), include_in_schema=False)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -1,6 +1,6 @@
 // The picture of a model: each block's capacity, and under it each server's span.
 
-import { h } from "./shared/dom.js";
+import { h } from "../shared/dom.js";
 import { count, nameOf, number, range, ranges, rowsOf } from "./format.js";
 
 const LABELLED_LANES = 12;

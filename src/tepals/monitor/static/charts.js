@@ -1,6 +1,6 @@
 // A model's history, as small bar charts. Where the monitor was not watching there is no bar, and no baseline.
 
-import { h } from "./shared/dom.js";
+import { h } from "../shared/dom.js";
 import { number, percent } from "./format.js";
 
 export const PERIODS = { hour: "Hour", day: "Day", week: "Week", quarter: "90 days" };

@@ -1,6 +1,6 @@
 // Words and numbers, as the page writes them.
 
-import { h } from "./shared/dom.js";
+import { h } from "../shared/dom.js";
 
 const MARKS = { healthy: "✓", broken: "✕", online: "●", joining: "◌", draining: "◐", unreachable: "✕" };
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });

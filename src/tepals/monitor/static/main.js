@@ -1,6 +1,6 @@
 // Fetches the state every two seconds, and shows it.
 
-import { $, h, onClick, show } from "./shared/dom.js";
+import { $, h, onClick, show } from "../shared/dom.js";
 import { blocksPicture } from "./blocks.js";
 import { PERIODS, charts } from "./charts.js";
 import { count, nameOf } from "./format.js";

@@ -1,6 +1,6 @@
 // The sortable table of a model's servers.
 
-import { h } from "./shared/dom.js";
+import { h } from "../shared/dom.js";
 import { badge, count, duration, nameOf, number, range, ranges, rowsOf } from "./format.js";
 
 const FIRST_ROWS = 20;

@@ -1,6 +1,6 @@
 // The parts of the page that are sentences and figures.
 
-import { h, snippet } from "./shared/dom.js";
+import { h, snippet } from "../shared/dom.js";
 import { isEven } from "./blocks.js";
 import { mean } from "./charts.js";
 import { badge, count, nameOf, number, percent, range, ranges } from "./format.js";

@@ -1,0 +1,1 @@
+"""From words to tokens and back: what `tepals chat` and the gateway share."""

@@ -1,0 +1,69 @@
+"""A multi-turn chat, which reuses the servers' caches from turn to turn."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tepals.client.text.completion import Completer, Task
+from tepals.client.text.prompts import chat_prompt, text_prompt
+from tepals.client.text.sampling import Sampling
+from tepals.core.errors import InvalidRequestError
+from tepals.core.routing import RemoteSpan
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: int
+    first_token_seconds: float
+    tokens_per_second: float | None  # after the first
+    route: list[RemoteSpan]
+    cut_short: bool
+
+
+class Chat:
+    """With a model that has no chat template, each line is simply continued."""
+
+    def __init__(self, completer: Completer, sampling: Sampling, system: str | None = None) -> None:
+        self._completer, self._sampling = completer, sampling
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._session = completer.model.inference_session()
+        self._known: list[int] = []  # the session holds the start of these
+        self.turns: list[dict[str, str]] = []
+
+    def reply(self, text: str, on_text: Callable[[str], None], max_new_tokens: int) -> Reply:
+        """If it raises, the conversation is as it was."""
+        began, turns = time.perf_counter(), [*self.turns, {"role": "user", "content": text}]
+        tokenizer, limit = self._completer.tokenizer, self._completer.limit
+        if tokenizer.chat_template:
+            prompt = chat_prompt(tokenizer, [*self._opening, *turns])
+        else:
+            prompt = text_prompt(tokenizer, "\n".join(turn["content"] for turn in [*self._opening, turns[-1]]))
+        if len(prompt) >= limit:
+            raise InvalidRequestError(f"The conversation has {len(prompt)} tokens, and the model's limit is {limit}")
+
+        # A template may render earlier turns differently later on, so only what still matches is kept.
+        pairs = enumerate(zip(self._known, prompt[:-1], strict=False))
+        shared = next((n for n, (old, new) in pairs if old != new), len(prompt) - 1)
+        self._session.rewind(min(shared, self._session.position))
+        self._known = list(prompt)
+
+        seed = self._sampling.seed
+        task = Task(
+            prompt=prompt,
+            max_tokens=min(max_new_tokens, limit - len(prompt)),
+            sampling=replace(self._sampling, seed=None if seed is None else seed + len(self.turns)),
+            continuing=not tokenizer.chat_template,
+        )
+        answer, times = "", []
+        for piece in self._completer.run(task, self._session):
+            times.append(time.perf_counter())
+            self._known += [] if piece.token is None else [piece.token]
+            answer += piece.text
+            on_text(piece.text)
+        self.turns = [*turns, {"role": "assistant", "content": answer}]
+        rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+        return Reply(answer, len(times), times[0] - began, rate, self._session.route, piece.finish == "length")
+
+    def close(self) -> None:
+        self._session.close()

@@ -1,0 +1,117 @@
+"""Continues a prompt, a token at a time, until something stops it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+
+from tepals.client.cache import RemoteCache
+from tepals.client.session import InferenceSession
+from tepals.client.text.sampling import Sampler, Sampling
+from tepals.client.text.stream import Cutter, Detokenizer
+
+_SCORED_AT_ONCE = 128  # positions whose logits are held together
+
+
+class Constraint(Protocol):
+    def allowed(self) -> torch.Tensor:
+        """A mask over the vocabulary."""
+
+    def advance(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling
+    continuing: bool = False  # the answer goes on from the prompt's text, and is not a turn of its own
+    stop: Sequence[str] = ()
+    spelled: Collection[str] = ()  # special tokens that are to appear in the text
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None  # None scores no tokens
+    score_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Score:
+    """The model's own opinion of a token, before any penalty, temperature or constraint."""
+
+    token: int
+    offset: int  # the characters before it, in the prompt or in the answer
+    logprob: float | None = None  # None for a text's first token
+    rivals: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """One new token's worth. Its text may be held back until a later piece."""
+
+    token: int | None  # None for the piece that scores the prompt, or when no token was asked for
+    text: str = ""
+    scores: Sequence[Score] = field(default_factory=list)
+    finish: Literal["stop", "length"] | None = None
+
+
+class Completer:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.limit: int = model.config.max_position_embeddings
+        own = model.generation_config.eos_token_id
+        self.end_tokens: list[int] = sorted(
+            {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
+        )
+
+    def run(self, task: Task, session: InferenceSession) -> Iterator[Piece]:
+        """The session may already hold the start of the prompt."""
+        logits = None
+        if task.score_prompt:
+            scores, logits = self._score_prompt(task, session)
+            yield Piece(token=None, scores=scores)
+        if task.max_tokens == 0:
+            yield Piece(token=None, finish="length")
+            return
+        sampler, cutter = Sampler(task.sampling, task.prompt), Cutter(task.stop)
+        detokenizer = Detokenizer(self.tokenizer, continuing=task.continuing, spelled=task.spelled)
+        unfed, offset = task.prompt[session.position :], 0
+        for count in range(1, task.max_tokens + 1):
+            if unfed or logits is None:
+                logits = self._logits(unfed, session, keep=1)[0]
+            token = sampler.choose(logits, task.constraint.allowed() if task.constraint else None)
+            scores = [] if task.top_logprobs is None else [_score(logits, token, offset, task.top_logprobs)]
+            ended = token in self.end_tokens
+            last = ended or count == task.max_tokens
+            decoded = ("" if ended else detokenizer.push(token)) + (detokenizer.flush() if last else "")
+            text = cutter.push(decoded) + (cutter.flush() if last else "")
+            if ended or cutter.found:
+                yield Piece(token=token, text=text, scores=scores, finish="stop")
+                return
+            yield Piece(token=token, text=text, scores=scores, finish="length" if last else None)
+            if task.constraint:
+                task.constraint.advance(token)
+            unfed, offset = [token], offset + len(decoded)
+
+    @torch.no_grad()
+    def _logits(self, tokens: Sequence[int], session: InferenceSession, keep: int) -> torch.Tensor:
+        output = self.model(input_ids=torch.tensor([tokens]), cache=RemoteCache(session), logits_to_keep=keep)
+        return torch.as_tensor(output.logits[0])
+
+    def _score_prompt(self, task: Task, session: InferenceSession) -> tuple[list[Score], torch.Tensor | None]:
+        detokenizer, scores, offset, before = Detokenizer(self.tokenizer), [], 0, None
+        for start in range(0, len(task.prompt), _SCORED_AT_ONCE):
+            tokens = task.prompt[start : start + _SCORED_AT_ONCE]
+            for token, logits in zip(tokens, self._logits(tokens, session, keep=len(tokens)), strict=True):
+                scores.append(
+                    Score(token, offset) if before is None else _score(before, token, offset, task.top_logprobs or 0)
+                )
+                before, offset = logits, offset + len(detokenizer.push(token))
+        return scores, before
+
+
+def _score(logits: torch.Tensor, token: int, offset: int, rivals: int) -> Score:
+    logprobs = logits.float().log_softmax(-1)
+    best = logprobs.topk(min(rivals, len(logprobs)))
+    return Score(
+        token, offset, float(logprobs[token]), list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+    )

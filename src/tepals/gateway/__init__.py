@@ -1,0 +1,1 @@
+"""An OpenAI-style API and a chat page, in front of a swarm."""

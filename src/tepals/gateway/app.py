@@ -1,0 +1,111 @@
+"""The gateway's routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from tepals.client.text.completion import Completer
+from tepals.gateway.access import check_access
+from tepals.gateway.answers import Answer, ChatAnswer, CompletionAnswer
+from tepals.gateway.config import GatewayConfig
+from tepals.gateway.errors import ApiError, for_caller, no_route
+from tepals.gateway.head import SharedHead
+from tepals.gateway.metrics import Metrics
+from tepals.gateway.orders import Clerk, Order
+from tepals.gateway.requests import ChatRequest, CompletionRequest, Generation
+from tepals.gateway.runner import Runner
+from tepals.gateway.transport import WhileConnected, event_stream, json_response, read_json
+from tepals.web.site import add_page, new_app
+
+Asked = TypeVar("Asked", bound=Generation)
+
+
+class Gateway:
+    def __init__(self, completer: Completer, name: str, config: GatewayConfig) -> None:
+        self._completer, self._name = completer, name
+        self._clerk, self._metrics = Clerk(completer, config.tool_format), Metrics()
+        self._runner = Runner(completer, config, self._metrics)
+        self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tepals"}
+
+    async def models(self) -> Any:
+        return {"object": "list", "data": [await self.model(self._name)]}
+
+    async def model(self, name: str) -> Any:
+        self._check_name(name)
+        return self._card | {"max_model_len": self._completer.limit}
+
+    async def chat_completions(self, request: Request) -> Response:
+        return await self._answer(request, "chat", ChatRequest, self._clerk.chat, ChatAnswer)
+
+    async def completions(self, request: Request) -> Response:
+        return await self._answer(request, "completions", CompletionRequest, self._clerk.complete, CompletionAnswer)
+
+    def health(self) -> Any:
+        if missing := self._completer.model.remote_blocks.sequence_manager.missing_blocks():
+            raise no_route(missing)
+        return {"status": "ok"}
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _check_name(self, name: str | None) -> None:
+        if name and name != self._name:
+            raise ApiError(f"This gateway serves only the model {self._name}", "model", 404, "model_not_found")
+
+    async def _answer(
+        self, request: Request, route: str, kind: type[Asked], plan: Callable[[Asked], list[Order]], shape: type[Answer]
+    ) -> Response:
+        body, late_errors = await read_json(request), list[ApiError]()
+
+        async def prepare(held: AsyncExitStack) -> Response:
+            asked = await asyncio.to_thread(kind.parse, body)
+            self._check_name(asked.model)
+            orders, deltas = await held.enter_async_context(self._runner.running(partial(plan, asked)))
+            answer = shape(asked, orders, self._name, self._clerk.vocabulary, self._completer.end_tokens)
+            if asked.stream:
+                return await event_stream(answer.chunks(deltas), late_errors.append)
+            return json_response(await answer.whole(deltas))
+
+        def count(status: int) -> None:
+            self._metrics.requests.labels(route, late_errors[0].status if late_errors else status).inc()
+
+        return WhileConnected(prepare, count)
+
+
+def make_app(completer: Completer, name: str, config: GatewayConfig, on_loopback: bool) -> FastAPI:
+    head = SharedHead(completer.model.get_output_embeddings())
+    head.start()
+    completer.model.set_output_embeddings(head)
+    gateway, app = Gateway(completer, name, config), new_app("Tepals gateway")
+
+    async def guard(request: Request) -> None:
+        check_access(request, config, on_loopback)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(f"There is no {request.method} {request.url.path} here", status=error.status_code)
+        return for_caller(error).response()
+
+    guarded = APIRouter(dependencies=[Depends(guard)])
+    guarded.get("/v1/models")(gateway.models)
+    guarded.get("/v1/models/{name:path}")(gateway.model)
+    guarded.post("/v1/chat/completions")(gateway.chat_completions)
+    guarded.post("/v1/completions")(gateway.completions)
+    guarded.get("/metrics")(gateway.metrics)
+    app.include_router(guarded)
+    app.get("/health")(gateway.health)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    if config.cors_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=config.cors_origins, allow_methods=["*"], allow_headers=["*"])
+    add_page(app, Path(__file__).with_name("static"))
+    return app

@@ -1,0 +1,135 @@
+"""Checks a request against the model, and turns it into one order for each choice."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+from tepals.client.text.completion import Completer, Task
+from tepals.client.text.prompts import text_prompt
+from tepals.client.text.sampling import Sampling
+from tepals.client.text.stream import Detokenizer
+from tepals.gateway.config import MAX_CHOICES
+from tepals.gateway.conversation import Template
+from tepals.gateway.errors import ApiError
+from tepals.gateway.grammar import Calling, Vocabulary
+from tepals.gateway.requests import ChatRequest, CompletionRequest, Generation
+from tepals.gateway.tools import CallReader
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # between a request's choices, so that seeds 1 and 2 share none
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    task: Task
+    prompt_text: str = ""  # for completions, whose offsets count from the prompt's start
+    new_reader: Callable[[], CallReader] | None = None
+    one_call: bool = False
+
+
+class Clerk:
+    def __init__(self, completer: Completer, tool_format: str | None) -> None:
+        self._completer, self._template = completer, Template(completer.tokenizer, tool_format)
+        self.vocabulary = Vocabulary(completer)
+        recommended = Sampling.of(completer.model.generation_config)
+        self._usual = replace(recommended, temperature=recommended.temperature or 1.0)
+
+    def complete(self, request: CompletionRequest) -> list[Order]:
+        tokenizer, prompts, orders = self._completer.tokenizer, request.prompts(), []
+        if request.best_of not in (None, 1, request.n):
+            raise ApiError("This gateway cannot honour a best_of that differs from n", "best_of")
+        if len(prompts) * request.n > MAX_CHOICES:
+            raise ApiError(f"{len(prompts)} prompts with n={request.n} are more than {MAX_CHOICES} choices", "prompt")
+        for prompt in prompts:
+            tokens = text_prompt(tokenizer, prompt) if isinstance(prompt, str) else self._checked(prompt, "prompt")
+            task = Task(
+                prompt=tokens,
+                max_tokens=self._room(tokens, request.max_tokens, "prompt"),
+                sampling=self._sampling(request),
+                continuing=True,
+                stop=request.stop,
+                top_logprobs=request.logprobs,
+                score_prompt=request.echo and request.logprobs is not None,
+            )
+            if not isinstance(prompt, str):
+                detokenizer = Detokenizer(tokenizer)
+                prompt = "".join([*map(detokenizer.push, tokens), detokenizer.flush()])
+            orders += [Order(task=_for_choice(task, nth), prompt_text=prompt) for nth in range(request.n)]
+        return orders
+
+    def chat(self, request: ChatRequest) -> list[Order]:
+        if request.top_logprobs and not request.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if request.max_tokens and request.max_completion_tokens not in (None, request.max_tokens):
+            raise ApiError("max_tokens and max_completion_tokens differ. Give only one", "max_tokens")
+        schema, calling = _schema(request), self._calling(request)
+        tokens = self._template.prompt(request.messages, request.tools if calling else [])
+        task = Task(
+            prompt=tokens,
+            max_tokens=self._room(tokens, request.max_completion_tokens or request.max_tokens, "messages"),
+            sampling=self._sampling(request),
+            stop=request.stop,
+            spelled=calling.form.marks if calling else (),
+            top_logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+        )
+        names = [tool.function.name for tool in request.tools]
+        strict = calling and (calling.required or any(function.strict for function in calling.functions))
+        matcher = self.vocabulary.matcher(schema, calling) if strict or schema is not None else None
+        return [
+            Order(
+                task=replace(_for_choice(task, nth), constraint=matcher.copy() if matcher else None),
+                new_reader=partial(CallReader, calling.form, names) if calling else None,
+                one_call=not request.parallel_tool_calls,
+            )
+            for nth in range(request.n)
+        ]
+
+    def _calling(self, request: ChatRequest) -> Calling | None:
+        choice, functions = request.tool_choice, [tool.function for tool in request.tools]
+        if choice.type == "none" or (choice.type == "auto" and not functions):
+            return None
+        if choice.type == "function":
+            functions = [each for each in functions if choice.function and each.name == choice.function.name]
+        if not functions:
+            raise ApiError("tool_choice asks for a function that is not in tools", "tool_choice")
+        several = request.parallel_tool_calls and choice.type != "function"
+        form = self._template.tool_format()
+        return Calling(form=form, functions=functions, required=choice.type != "auto", several=several)
+
+    def _sampling(self, request: Generation) -> Sampling:
+        self._checked(list(request.logit_bias or ()), "logit_bias")
+        given = {each.name: value for each in fields(Sampling) if (value := getattr(request, each.name)) is not None}
+        return replace(self._usual, **given)
+
+    def _checked(self, tokens: list[int], param: str) -> list[int]:
+        size = self._completer.model.config.vocab_size
+        if (wrong := next((token for token in tokens if not 0 <= token < size), None)) is not None:
+            raise ApiError(f"{param} has the token {wrong}, but this model's run from 0 to {size - 1}", param)
+        return tokens
+
+    def _room(self, prompt: list[int], wanted: int | None, param: str) -> int:
+        limit = self._completer.limit
+        if len(prompt) + (1 if wanted is None else wanted) > limit:
+            raise ApiError(
+                f"This model's maximum context length is {limit} tokens, but the prompt has {len(prompt)}, "
+                f"and the answer is to have {wanted or 'some'}. Shorten one of them",
+                param,
+                code="context_length_exceeded",
+            )
+        return limit - len(prompt) if wanted is None else wanted
+
+
+def _for_choice(task: Task, nth: int) -> Task:
+    seed = task.sampling.seed
+    return task if seed is None else replace(task, sampling=replace(task.sampling, seed=seed + nth * _SEED_STRIDE))
+
+
+def _schema(request: ChatRequest) -> dict[str, Any] | None:
+    wanted = request.response_format
+    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        raise ApiError(
+            "response_format needs both the type json_schema and a json_schema, or neither", "response_format"
+        )
+    if wanted.json_schema is not None:
+        return wanted.json_schema.definition
+    return {"type": "object"} if wanted.type == "json_object" else None

@@ -1,0 +1,102 @@
+"""HTTP's side of a request: a bounded body, an event stream, and work that ends when the caller leaves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from tepals.gateway.config import BODY_SECONDS, MAX_BODY_BYTES, MAX_NESTING
+from tepals.gateway.errors import ApiError, for_caller
+
+CALLER_LEFT = 499
+_KEEP_ALIVE_SECONDS = 15.0
+
+
+async def read_json(request: Request) -> Any:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for data in request.stream():
+                if len(body := body + data) > MAX_BODY_BYTES:
+                    raise ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(f"The body did not arrive within {BODY_SECONDS:g} s", status=408) from None
+    too_deep = ApiError(f"The body is nested more than {MAX_NESTING} deep")
+    try:
+        level = [parsed := msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))]
+    except RecursionError:
+        raise too_deep from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(f"The body is not valid JSON in UTF-8: {error}") from None
+    for _ in range(MAX_NESTING):
+        containers = [
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        ]
+        level = [child for children in containers for child in children]
+    if any(isinstance(each, dict | list) for each in level):
+        raise too_deep
+    return parsed
+
+
+def json_response(content: Any) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")
+
+
+async def event_stream(chunks: AsyncIterator[Any], on_error: Callable[[ApiError], None]) -> Response:
+    """It waits for the first chunk, so that a failure before then gets a status of its own."""
+
+    async def events(chunk: Any) -> AsyncIterator[bytes]:
+        while chunk is not None:
+            yield b"data: " + msgspec.json.encode(chunk) + b"\n\n"
+            coming = asyncio.ensure_future(anext(chunks, None))
+            try:
+                while not (await asyncio.wait([coming], timeout=_KEEP_ALIVE_SECONDS))[0]:
+                    yield b": waiting for the swarm\n\n"
+                chunk = coming.result()
+            except Exception as cause:
+                on_error(error := for_caller(cause))
+                yield b"data: " + msgspec.json.encode(error.body()) + b"\n\n"
+                return
+            finally:
+                coming.cancel()
+        yield b"data: [DONE]\n\n"
+
+    return StreamingResponse(
+        events(await anext(chunks)), headers={"X-Accel-Buffering": "no"}, media_type="text/event-stream"
+    )
+
+
+class WhileConnected(Response):
+    """Prepares a response and sends it. What it has put on the stack is let go when it ends, or the caller does."""
+
+    def __init__(self, prepare: Callable[[AsyncExitStack], Awaitable[Response]], on_end: Callable[[int], None]) -> None:
+        super().__init__()
+        self._prepare, self._on_end = prepare, on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> int:
+            async with AsyncExitStack() as held:
+                try:
+                    response = await self._prepare(held)
+                except Exception as error:
+                    response = for_caller(error).response()
+                await response(scope, asyncio.Future, send)
+                return response.status_code
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        responding, watching = asyncio.create_task(respond()), asyncio.create_task(watch())
+        try:
+            await asyncio.wait([responding, watching], return_when=asyncio.FIRST_COMPLETED)
+            self._on_end(responding.result() if responding.done() else CALLER_LEFT)
+        finally:
+            responding.cancel()
+            watching.cancel()
