@@ -1,9 +1,11 @@
 import json
+import signal
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download
 
 from tepals.core.errors import CheckpointError
 from tepals.model.checkpoint import Checkpoint
@@ -51,6 +53,43 @@ def test_a_broken_download_resumes_and_a_damaged_one_is_thrown_away(hub, tmp_pat
         read_shard(hub, checkpoint, damaged)
     hub.damaged.clear()
     assert read_shard(hub, checkpoint, damaged)
+
+
+def break_off(hub, checkpoint, shard, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
+        patch.setattr(file_download.time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))  # before it retries
+        hub.cut_once = {shard}
+        read_shard(hub, checkpoint, shard)
+
+
+def test_a_download_resumes_after_a_restart_and_leaves_no_part(hub, tmp_path, monkeypatch):
+    shard = shards_of(hub, bool)[0]
+    break_off(hub, Checkpoint(NAME, cache_dir=tmp_path), shard, monkeypatch)
+    assert read_shard(hub, Checkpoint(NAME, cache_dir=tmp_path), shard)
+    assert [first > 0 for method, name, first in hub.requests if (method, name) == ("GET", shard)] == [False, True]
+    assert not [*tmp_path.rglob("*.part"), *tmp_path.rglob("*.incomplete")]
+
+
+def test_a_file_that_we_failed_to_fetch_is_not_ours_and_an_evicted_one_is_not_kept_open(hub, tmp_path, monkeypatch):
+    theirs, first, second, *_ = shards_of(hub, bool)
+    checkpoint = Checkpoint(NAME, cache_dir=tmp_path, max_disk_space=350_000)  # room for one
+    break_off(hub, checkpoint, theirs, monkeypatch)
+    hf_hub_download(NAME, theirs, cache_dir=tmp_path)
+    held = [read_shard(hub, checkpoint, shard) for shard in (theirs, first, second)]
+    assert sorted(path.name for path in checkpoint.folder.glob("*.safetensors")) == [theirs, second]
+    assert all(held) and not [*tmp_path.rglob("*.part")]
+    assert not any(str(tmp_path) in region.path for region in psutil.Process().memory_maps())
+
+
+def test_a_server_that_cannot_fetch_other_blocks_stays_and_moves_when_it_can(hub, swarm, gpt2, tmp_path):
+    flags = ["--cache_dir", tmp_path, "--num_blocks", "2", "--mean_balance_check_period", "0.5", "--update_period", "1"]
+    (mover,) = swarm.serve(NAME, None, flags=flags, sabotage=partial(use_hub, hub.url))
+    hub.damaged = set(hub.places.values())
+    swarm.serve(gpt2, "0:6")
+    mover.wait_for("Staying on blocks 0:2")
+    hub.damaged = set()
+    mover.wait_for("Started: blocks 6:8")
 
 
 def test_the_cap_evicts_our_least_used_files_and_never_anyone_elses(hub, tmp_path):

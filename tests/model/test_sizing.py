@@ -39,10 +39,17 @@ def test_blocks_give_way_before_the_cache_does_unless_they_were_asked_for():
         fit(size, 3200 * MIB, 32, 5, 16384)
 
 
-def test_a_containers_limit_counts_as_all_the_memory_there_is(tmp_path, monkeypatch):
-    monkeypatch.setattr(sizing, "_CONTAINER", tmp_path)
-    (tmp_path / "memory.max").write_text(f"{psutil.Process().memory_info().rss + 100 * MIB}\n")
-    assert 70 * MIB < sizing.room_on(CPU, None) < 90 * MIB
+@pytest.mark.parametrize(
+    "file", ["memory.max", "system.slice/memory.max", "memory/system.slice/t/memory.limit_in_bytes"]
+)
+def test_a_cgroups_limit_is_all_the_memory_there_is_whatever_the_cap(tmp_path, monkeypatch, file):
+    assert sizing.room_on(CPU, 1 << 50) <= psutil.virtual_memory().total
+    monkeypatch.setattr(sizing, "_GROUPS", tmp_path)
+    monkeypatch.setattr(sizing, "_OWN_GROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text("0::/system.slice/t\n")
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(f"{psutil.Process().memory_info().rss + 164 * MIB}\n")
+    assert 70 * MIB < sizing.room_on(CPU, None) < 90 * MIB < sizing.room_on(CPU, 1 << 50) < 110 * MIB
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads a process's peak memory from Linux")

@@ -20,6 +20,7 @@ from tests.models import tokens
 from tests.records import record_for
 from tests.swarm import wait_until
 
+LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
 EAGER = ["--update_period", "1"]
 
 
@@ -39,9 +40,9 @@ def state_when(monitor, **counts):
 
 def test_g6_a_private_swarms_folder_model_is_listed_through_petals_api(swarm, llama, tmp_path):
     key = ["--swarm_key_path", tmp_path / "secret.key"]
-    swarm.address = swarm.command("bootstrap", "--private", *key, "--host_maddrs", "/ip4/127.0.0.1/tcp/0").address
+    swarm.address = swarm.command("bootstrap", "--private", *key, *LOOPBACK, machine="b").address
     first, _ = swarm.serve(llama, "0:4", "4:8", flags=[*key, "--public_name", "Ada"])
-    monitor = swarm.site("monitor", *key, "--join_peers", "/dns4/swarm.example/tcp/1/p2p/" + first.id)
+    monitor = swarm.site("monitor", *key, "--join_peers", "/dns4/swarm.example/tcp/1/p2p/" + first.id, machine="m")
     state, site = state_when(monitor, online=2), httpx2.Client(base_url=monitor.url)
     (report,) = state["model_reports"]
     assert (state["bootstrap_states"], state["top_contributors"]) == (["online"], {"Ada": 8})
@@ -61,6 +62,11 @@ def test_g6_a_private_swarms_folder_model_is_listed_through_petals_api(swarm, ll
     assert f'tepals_model_healthy{{id="{report["id"]}",model="{report["name"]}"}} 1.0' in site.get("/metrics").text
     assert "ServerInfo" in site.get("/openapi.json").json()["components"]["schemas"]
     assert site.get("/api/v1/history/x").status_code == site.get(paths[-1] + "?period=x").status_code == 400
+    assert site.head("/api/v1/state").status_code == 200
+
+    swarm.peers[1].kill()
+    swarm.address = swarm.command("bootstrap", *LOOPBACK, machine="b").address  # the same identity, now public
+    assert state_when(swarm.site("monitor", machine="m"))["model_reports"] == []
 
 
 def test_the_reachability_check_takes_only_a_peer_id_and_is_limited(swarm):
@@ -122,8 +128,7 @@ def test_status_skips_malformed_records_and_its_exit_code_follows_the_models(swa
                 record = msgspec.structs.replace(record_for((author := Identity.generate()).peer), **junk)
                 assert await publish(node.dht, record, author)
 
-    flags = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
-    swarm.address = swarm.command("bootstrap", *flags, sabotage=sabotage.stores_anything).address
+    swarm.address = swarm.command("bootstrap", *LOOPBACK, sabotage=sabotage.stores_anything).address
     code, text = status()
     assert code == 1 and "No server announces a model" in text
     asyncio.run(litter())

@@ -83,14 +83,16 @@ def test_a_command_to_copy_does_only_what_it_says(name):
 
 
 def test_no_address_is_shown_whoever_wrote_it():
-    texts = dict.fromkeys(["public_name", "version", "device", "model_name"], "at 203.0.113.9 or 2001:db8::9")
+    texts = dict.fromkeys(
+        ["public_name", "version", "device", "model_name"], "at 203.0.113.9 or 2001:db8::9 ::ffff:cb00:7109"
+    )
     state = state_of(
         seen("a", 0, 8, relays=["/ip4/203.0.113.9/tcp/1"], **texts),
         seen("b", 0, 8, problem=explain("[/ip4/203.0.113.9/tcp/1] dial tcp4 203.0.113.9:1: connection refused")),
         seen("c", 0, 8, problem=explain("something new about 203.0.113.9")),
     )
     everything = state.model_dump_json() + metrics.render(state).decode()
-    assert "203.0" not in everything and "db8" not in everything
+    assert "203.0" not in everything and "db8" not in everything and "cb00" not in everything
     assert state.reachability_issues[0].err == "Its machine refuses the connection"
 
 

@@ -6,7 +6,6 @@ import logging
 import os
 import shlex
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from platformdirs import user_data_path
@@ -26,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_node(parser)
     add("--private", action="store_true", help="admit only peers that hold a key, made if there is none")
-    add("--write_config", type=Path, metavar="FILE", help="write the flags for joining, for other commands' -c")
+    add("--write_config", type=options.path, metavar="FILE", help="write the flags for joining, for other commands' -c")
     add("--no_relay", action="store_true", help="carry no traffic for servers behind NAT")
     add("--use_auto_relay", action="store_true", help="use a relay itself, if it cannot be called")
     add(
@@ -39,12 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from tepals.net.addresses import parse_peers
     from tepals.net.node import Node
     from tepals.net.swarm_key import KEY_VARIABLE, create_key_file
 
     if args.private and (args.swarm_key_path or KEY_VARIABLE not in os.environ):
-        args.swarm_key_path = (args.swarm_key_path or user_data_path("tepals") / "swarm.key").expanduser().absolute()
-        create_key_file(args.swarm_key_path)
+        args.swarm_key_path = (args.swarm_key_path or user_data_path("tepals") / "swarm.key").absolute()
+        # A node that joins a swarm needs that swarm's key, and no new one.
+        if not parse_peers(args.initial_peers) and not args.swarm_key_path.exists():
+            create_key_file(args.swarm_key_path)
+            logger.info("Made a new key, and so a new swarm, in %s", args.swarm_key_path)
     config = options.node_config(args, "bootstrap", must_join=False)
     config = replace(config, is_relay=not args.no_relay, check_reachability=args.use_auto_relay)
 

@@ -1,6 +1,7 @@
 """`-c config.yml`: any flag, as a YAML mapping."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -14,18 +15,20 @@ _UNSET = ("", "~", "null")
 
 def write_settings(path: Path, settings: Mapping[str, object]) -> None:
     """A reader sees the old file or the new one, and never a part."""
-    draft = path.expanduser().with_name(f".{path.name}.draft")
+    draft = path.parent / f".{path.name}.draft"
     try:
         draft.write_text(yaml.safe_dump(dict(settings)))
-        draft.replace(path.expanduser())
+        draft.replace(path)
     except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
         raise InvalidRequestError(f"Cannot write {path}: {error.strerror}") from None
 
 
 def read_settings(path: Path) -> dict[str, list[str]]:
     """The words that follow each flag. They stay text, since YAML would take the span 0:10 for a time of day."""
     try:
-        root = yaml.compose(path.expanduser().read_bytes(), yaml.BaseLoader)
+        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
     except OSError as error:
         raise InvalidRequestError(f"Cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, RecursionError) as error:

@@ -2,14 +2,15 @@
 
 import argparse
 
-from tepals.cli import options
+from tepals.cli import options, serve
 from tepals.core.text import one_line
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: options.Parser) -> None:
     options.add_node(parser)
     parser.add_argument("--device", default="auto", help="the device to check (default: the one that serve would use)")
     parser.add_argument("--cache_dir", metavar="DIR", help="where downloads are kept (default: the Hub's cache)")
+    parser.overlook(serve.add_arguments)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api_key", nargs="+", metavar="KEY", help=f"callers need one of these (default: ${KEYS_VARIABLE}, or none)")
     add("--cors_origins", nargs="+", metavar="ORIGIN", help="sites whose pages may call it, or '*'")
     add("--served_model_name", type=options.short_name, metavar="NAME", help="the name that callers give as `model`")
-    add("--chat_template", type=Path, metavar="FILE", help="a Jinja template, in place of the model's")
+    add("--chat_template", type=options.path, metavar="FILE", help="a Jinja template, in place of the model's")
     add("--tool_format", choices=TOOL_FORMATS, help="how the model writes tool calls (default: as its template does)")
     add(
         "--max_concurrency",
@@ -79,6 +79,6 @@ def _origins(args: argparse.Namespace) -> list[str]:
 
 def _read_template(path: Path) -> str:
     try:
-        return path.expanduser().read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InvalidRequestError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8')}") from None

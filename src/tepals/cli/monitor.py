@@ -1,7 +1,6 @@
 """Serve a dashboard of a swarm's health."""
 
 import argparse
-from pathlib import Path
 
 from platformdirs import user_data_path
 
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_peers(parser)
     options.add_site(parser, port=8080)
     add("--join_peers", nargs="+", metavar="ADDR", help="the addresses to show newcomers (default: the initial peers)")
-    add("--history_path", type=Path, metavar="FILE", help="an SQLite file (default: in your data folder)")
+    add("--history_path", type=options.path, metavar="FILE", help="an SQLite file (default: in your data folder)")
     add(
         "--update_period",
         type=options.number(float, 1, 600),
@@ -37,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
 
     invitation = Invitation(tuple(parse_peers(args.join_peers or config.initial_peers)), config.swarm_key is not None)
     # A file for each swarm keeps a private one's models off a public one's page.
-    own = user_data_path("tepals") / "monitor" / f"{config.initial_peers[0].rpartition('/')[2]}.sqlite"
-    work = serve(config, invitation, args.update_period, (args.history_path or own).expanduser(), listener)
+    peer = config.initial_peers[0].rpartition("/")[2]
+    swarm = f"private-{config.swarm_key.proof('history', '').hex()[:16]}" if config.swarm_key else peer
+    own = user_data_path("tepals") / "monitor" / f"{swarm}.sqlite"
+    work = serve(config, invitation, args.update_period, (args.history_path or own), listener)
     return run_until_stopped(work, exit_with_stdin=args.exit_with_stdin)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import fields
@@ -16,7 +17,7 @@ from tepals.cli.config_file import read_settings
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.records import MAX_NAME_LENGTH
-from tepals.core.text import one_line
+from tepals.core.text import one_line, printable
 
 if TYPE_CHECKING:
     from tepals.model.checkpoint import Checkpoint
@@ -35,6 +36,12 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         # An abbreviation that works today would break when a later release adds a similar flag.
         super().__init__(allow_abbrev=False, **kwargs)
+        self._foreign: set[str] = set()
+
+    def overlook(self, add_arguments: Callable[[argparse.ArgumentParser], None]) -> None:
+        """Lets a config file also hold the flags of another command."""
+        add_arguments(other := Parser())
+        self._foreign = other._flags().keys() - self._flags().keys()
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = [_underscored(word) for word in args or ()]
@@ -42,9 +49,9 @@ class Parser(argparse.ArgumentParser):
         if "config" not in self._flags() or parsed.config is None:
             return parsed, rest
         try:
-            self.set_defaults(
-                **{name: self._setting(name, values) for name, values in read_settings(parsed.config).items() if values}
-            )
+            for name, values in read_settings(parsed.config).items():
+                if values and name not in self._foreign:
+                    self.set_defaults(**{name: self._setting(name, values)})
         except (InvalidRequestError, argparse.ArgumentTypeError) as error:
             self.error(str(error))
         return super().parse_known_args(words)
@@ -57,7 +64,7 @@ class Parser(argparse.ArgumentParser):
         if (flag := self._flags().get(name)) is None or name == "config":
             near = get_close_matches(name, self._flags(), 1)
             raise InvalidRequestError(
-                f"the config file sets {name}, which is no flag" + "".join(f"; try {n}" for n in near)
+                f"the config file sets {name}, which is no flag of this command" + "".join(f"; try {n}" for n in near)
             )
         if flag.nargs == "+":
             return values
@@ -98,6 +105,11 @@ def size(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a size with a unit, like 6GiB or 500MB")
 
 
+def path(text: str) -> Path:
+    """Expands a ~ that came in quotes or from a config file. One that names nobody stays, as in a shell."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def block_range(text: str) -> Blocks:
     start, _, end = (part.strip() for part in text.partition(":"))
     if not (start.isdecimal() and end.isdecimal() and int(start) < int(end)):
@@ -106,21 +118,23 @@ def block_range(text: str) -> Blocks:
 
 
 def short_name(text: str) -> str:
-    if not text.isprintable() or len(text.encode()) > MAX_NAME_LENGTH:
-        raise argparse.ArgumentTypeError(f"it must be printable, and at most {MAX_NAME_LENGTH} bytes")
+    if re.search(r"[\t\n\ud800-\udfff]", text) or printable(text) != text:
+        raise argparse.ArgumentTypeError(f"{text!a} has a control character")
+    if len(text.encode()) > MAX_NAME_LENGTH:
+        raise argparse.ArgumentTypeError(f"it must be at most {MAX_NAME_LENGTH} bytes")
     return text
 
 
 def add_peers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-c", "--config", type=Path, metavar="FILE", help="a YAML file of flags, which the command line overrides"
+        "-c", "--config", type=path, metavar="FILE", help="a YAML file of flags, which the command line overrides"
     )
     parser.add_argument(
         "--initial_peers", nargs="+", metavar="ADDR", help="peers to join through (default: $TEPALS_INITIAL_PEERS)"
     )
     parser.add_argument(
         "--swarm_key_path",
-        type=Path,
+        type=path,
         metavar="FILE",
         help="a private swarm's key (default: the one in $TEPALS_SWARM_KEY)",
     )
@@ -133,7 +147,7 @@ def add_node(parser: argparse.ArgumentParser) -> None:
     add("--public_ip", type=ip_address, metavar="IP", help="where others reach that port, if it is forwarded")
     add("--host_maddrs", nargs="+", metavar="ADDR", help="where to listen, in full (default: every IPv4 interface)")
     add("--announce_maddrs", nargs="+", metavar="ADDR", help="where others reach it, in full")
-    add("--identity_path", type=Path, metavar="FILE", help="its key, created if absent (default: in your data folder)")
+    add("--identity_path", type=path, metavar="FILE", help="its key, created if absent (default: in your data folder)")
     add("--exit_with_stdin", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -178,7 +192,7 @@ def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "Nod
         # Whoever says where the peer is reached knows better than a probe of the address that it calls from.
         check_reachability=not announced,
         swarm_key=load_key(args.swarm_key_path),
-        identity_paths=(args.identity_path.expanduser(),) if args.identity_path else tuple(own),
+        identity_paths=(args.identity_path,) if args.identity_path else tuple(own),
     )
 
 

@@ -84,7 +84,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.model is None:
-        raise InvalidRequestError("Name the model to serve: tepals serve MODEL, or `model: MODEL` in the config file")
+        raise InvalidRequestError(
+            "Name the model to serve, before the flags (tepals serve MODEL …) or as `model:` in the config file"
+        )
     for name in _PETALS_ONLY:
         if getattr(args, name) is not None:
             logger.info("--%s does nothing: a Tepals server is one process, and batches by itself", name)

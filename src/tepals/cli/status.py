@@ -24,8 +24,11 @@ def run(args: argparse.Namespace) -> int:
         look_once(config, Invitation(config.initial_peers, config.swarm_key is not None), UPDATE_PERIOD)
     )
     if args.model:
+        wanted = args.model.casefold()
         state.model_reports = [
-            each for each in state.model_reports if args.model in (each.name, each.short_name, each.id)
+            each
+            for each in state.model_reports
+            if wanted in (each.name.casefold(), each.short_name.casefold(), each.id)
         ]
     if args.json:
         print(state.model_dump_json(indent=2))

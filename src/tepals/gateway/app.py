@@ -103,6 +103,7 @@ def make_app(completer: Completer, name: str, config: GatewayConfig, on_loopback
     guarded.get("/metrics")(gateway.metrics)
     app.include_router(guarded)
     app.get("/health")(gateway.health)
+    app.head("/health", include_in_schema=False)(gateway.health)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     if config.cors_origins:

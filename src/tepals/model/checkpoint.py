@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -20,7 +22,7 @@ from tepals.core.errors import CheckpointError
 from tepals.core.text import one_line
 from tepals.model.families import check_servable, family_of
 from tepals.model.memo import remembered
-from tepals.model.shelf import Shelf, discard
+from tepals.model.shelf import Shelf
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -94,12 +96,19 @@ class Checkpoint:
         tensors: dict[str, torch.Tensor] = {}
         for shard in self._shards(wanted):
             with self._reading(shard), self._shard(shard) as path, safe_open(path, framework="pt") as stored:
-                tensors |= {name: stored.get_tensor(name) for name in filter(wanted, stored.keys())}
+                for name in filter(wanted, stored.keys()):
+                    # A tensor is a view of its file, which would then keep its space on disk even when evicted.
+                    tensors[name] = stored.get_tensor(name).clone() if self.max_disk_space else stored.get_tensor(name)
         return tensors
 
-    def fetch(self) -> None:
-        """Brings every shard into `folder`."""
-        for shard in self._shards(lambda _: True):
+    def of_blocks(self, keeps: Callable[[int | None], bool]) -> Callable[[str], bool]:
+        """A test of tensors' names. `keeps` is asked about each block, and about None for the rest."""
+        in_block = re.compile(rf"(?:^|\.){family_of(self._json('config.json').get('model_type')).layers}\.(\d+)\.")
+        return lambda name: keeps(int(found[1]) if (found := in_block.search(name)) else None)
+
+    def fetch(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
+        """Brings shards into `folder`."""
+        for shard in self._shards(wanted):
             with self._reading(shard), self._shard(shard):
                 pass
 
@@ -144,14 +153,26 @@ class Checkpoint:
             yield self._required(name)
             return
         (digest, size), path = published, self.folder / name
-        is_present = path.exists() or (self.folder.parents[1] / "blobs" / digest).exists()
-        with Shelf(self.folder.parents[2], self.max_disk_space).holding(path, size, is_present):
+        shelf, blob = Shelf(self.folder.parents[2], self.max_disk_space), self.folder.parents[1] / "blobs" / digest
+        with shelf.holding(path, blob, size, lambda part: self._complete(part, name, digest, size)):
             if _sha256(self._required(name)) != digest:
-                if is_present:
-                    raise CheckpointError(f"{path.resolve()} does not match the Hub's hash. Delete it, and try again")
-                discard(path)
-                raise CheckpointError(f"{name} of {self.source} was damaged on its way, and was deleted. Try again")
+                raise CheckpointError(f"{path.resolve()} does not match the Hub's hash. Delete it, and try again")
             yield path
+
+    def _complete(self, part: Path, name: str, digest: str, size: int) -> None:
+        """`hf_hub_download` would start again after a restart, and leave the old part behind."""
+        with part.open("a+b") as file:
+            with self._asking_hub(name):
+                if file.tell() < size:
+                    url = hf_hub_url(self.source, name, revision=self.folder.name)
+                    headers = build_hf_headers(token=self.token)
+                    http_get(
+                        url, file, resume_size=file.tell(), headers=headers, expected_size=size, displayed_filename=name
+                    )
+            file.seek(0)
+            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                part.unlink()
+                raise CheckpointError(f"{name} of {self.source} was damaged on its way, and was deleted. Try again")
 
     def _digest(self, shard: str) -> str:
         with self._reading(shard):
@@ -211,6 +232,6 @@ class Checkpoint:
             raise CheckpointError(self._lacks(name)) from None
         except Exception as error:  # the HTTP client's errors share no base with the Hub's
             raise CheckpointError(
-                f"{self.source} is not a folder, and its {name} cannot be fetched from the Hub: "
-                f"{one_line(str(error), 200)}"
+                f"The {name} of {self.source} cannot be fetched from the Hub: {one_line(str(error), 200)}"
+                + (". If it is meant to be a folder, check the path" if name == "config.json" else "")
             ) from error

@@ -1,7 +1,6 @@
 """Loads part of a stock transformers model, and runs its decoder with other layers in place of its own."""
 
 import copy
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,8 +39,7 @@ def load_pruned(
     keeps: Callable[[int | None], bool],
 ) -> Model:
     """Fills a class that has dropped some parts. `keeps` is asked about each block, and about None for the rest."""
-    in_block = re.compile(rf"(?:^|\.){family_of(config.model_type).layers}\.(\d+)\.")
-    tensors = checkpoint.tensors(lambda name: keeps(int(found[1]) if (found := in_block.search(name)) else None))
+    tensors = checkpoint.tensors(checkpoint.of_blocks(keeps))
     with _LOADING, _quietly():
         loaded: Any = pruned_class.from_pretrained(
             None,

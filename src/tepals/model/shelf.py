@@ -1,13 +1,14 @@
 """Keeps the weight files that Tepals fetched within a size. Anything else in the Hub's cache is never touched.
 
 Each file that we fetch has a note in `.tepals/fetched-v1`, which says where it is and how large. A note's time is its
-file's last use, and a shared lock on it means that some process is fetching or reading that file now.
+file's last use, and a shared lock on it means that some process is fetching or reading that file now. A download
+that is under way, or was broken off, lies beside its note.
 """
 
 import fcntl
 import hashlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,12 +22,11 @@ from tepals.core.errors import CheckpointError
 class _Note(msgspec.Struct):
     path: str  # in a snapshot, relative to the cache
     size: int
+    stamp: tuple[int, int] | None = None  # the inode and time of the file that we fetched, once it is whole
 
 
-def discard(path: Path) -> None:
-    """Removes a snapshot's file, and the blob that it links to."""
-    path.resolve().unlink(missing_ok=True)
-    path.unlink(missing_ok=True)
+def _stamp(path: Path) -> tuple[int, int]:
+    return path.stat().st_ino, path.stat().st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -35,23 +35,34 @@ class Shelf:
     max_bytes: int | None
 
     @contextmanager
-    def holding(self, path: Path, size: int, is_present: bool) -> Iterator[None]:
-        """Makes room for a file that is absent, and keeps it from being evicted meanwhile."""
+    def holding(self, path: Path, blob: Path, size: int, fetch: Callable[[Path], None]) -> Iterator[None]:
+        """Keeps a snapshot's file from being evicted. If it is absent, `fetch` first completes a part of its blob."""
         notes, relative = self.cache / ".tepals" / "fetched-v1", str(path.relative_to(self.cache))
         note = notes / f"{hashlib.sha256(relative.encode()).hexdigest()[:32]}.json"
+
+        def is_absent() -> bool:
+            return not (path.exists() or blob.exists())
+
         with ExitStack() as held:
-            if note.exists() or not is_present:
+            if note.exists() or is_absent():
                 notes.mkdir(parents=True, exist_ok=True)
                 with FileLock(notes / "lock"):
-                    if not path.exists():
-                        self._make_room(sorted(set(notes.glob("*.json")) - {note}), path.name, size)
-                    note.write_bytes(msgspec.json.encode(_Note(relative, size)))
+                    if is_absent():
+                        self._make_room(note, path.name, size)
+                        note.write_bytes(msgspec.json.encode(_Note(relative, size)))
+                    note.touch()
                     fcntl.flock(held.enter_context(note.open()), fcntl.LOCK_SH)
+                with FileLock(note.with_suffix(".lock")):
+                    if is_absent():
+                        fetch(part := note.with_suffix(".part"))
+                        note.write_bytes(msgspec.json.encode(_Note(relative, size, _stamp(part))))
+                        blob.parent.mkdir(exist_ok=True)
+                        part.replace(blob)
             yield
 
-    def _make_room(self, notes: list[Path], name: str, size: int) -> None:
+    def _make_room(self, own: Path, name: str, size: int) -> None:
         if self.max_bytes is not None:
-            fetched = {note: entry for note in notes if (entry := _read(note))}
+            fetched = {note: entry for note in own.parent.glob("*.json") if note != own and (entry := _read(note))}
             excess = sum(entry.size for entry in fetched.values()) + size - self.max_bytes
             for note in sorted(fetched, key=lambda note: note.stat().st_mtime_ns):
                 if excess > 0 and size <= self.max_bytes and self._evict(note, fetched[note]):
@@ -61,7 +72,8 @@ class Shelf:
                     f"{name} has {size:,} bytes, which do not fit in {self.max_bytes:,} beside the files that are in "
                     "use. Raise --max_disk_space"
                 )
-        if size > (free := shutil.disk_usage(self.cache).free):
+        part = own.with_suffix(".part")
+        if size - (part.stat().st_size if part.exists() else 0) > (free := shutil.disk_usage(self.cache).free):
             raise CheckpointError(
                 f"{name} has {size:,} bytes, but the disk of {self.cache} has {free:,} free. Give another --cache_dir"
             )
@@ -72,8 +84,12 @@ class Shelf:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
-            if (self.cache / entry.path).resolve().is_relative_to(self.cache.resolve()):
-                discard(self.cache / entry.path)
+            link = self.cache / entry.path
+            # Someone else may have fetched the file since we failed to, or since ours was deleted.
+            if link.exists() and _stamp(link) == entry.stamp and link.resolve().is_relative_to(self.cache.resolve()):
+                link.resolve().unlink()
+                link.unlink(missing_ok=True)
+            note.with_suffix(".part").unlink(missing_ok=True)
             note.unlink()
         return True
 

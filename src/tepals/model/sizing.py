@@ -1,5 +1,6 @@
 """How many blocks, and how much cache, there is room for. It needs only the config, so nothing is downloaded first."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ _RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
 _DAEMON_BYTES = 64 << 20
 _QUANTIZED_BYTES = {"int8": 1.02, "nf4": 0.57}  # a weight, with its share of the scales
 _LIVE_ACTIVATIONS = 8
-_CONTAINER = Path("/sys/fs/cgroup")
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _layers(config: PreTrainedConfig) -> Any:
@@ -73,19 +74,28 @@ class BlockSize:
 
 def room_on(device: torch.device, max_memory: int | None) -> int:
     """The bytes that a span may take. On a CPU, `max_memory` also has to hold this process and its daemon."""
-    own = psutil.Process().memory_info().rss
     if device.type in ("cpu", "mps"):  # Apple's GPU shares the machine's memory
-        if max_memory is not None:
-            return max_memory - own - _DAEMON_BYTES
-        free = psutil.virtual_memory().available
-        # A container is shown the host's memory, but is killed at its own limit.
-        with suppress(OSError, ValueError):
-            free = min(free, int((_CONTAINER / "memory.max").read_text()) - own)
-        return int(_SHARE_OF_FREE * free)
-    try:
-        return max_memory or int(_SHARE_OF_FREE * torch.accelerator.get_memory_info(device)[0])
-    except (RuntimeError, ValueError):
-        raise InvalidRequestError(f"{device} does not report its free memory. Give --max_memory") from None
+        own = psutil.Process().memory_info().rss + _DAEMON_BYTES
+        free = min([psutil.virtual_memory().available, *(limit - own for limit in _group_limits())])
+    else:
+        try:
+            own, free = 0, torch.accelerator.get_memory_info(device)[0]
+        except (RuntimeError, ValueError):
+            if max_memory is None:
+                raise InvalidRequestError(f"{device} does not report its free memory. Give --max_memory") from None
+            return max_memory
+    return int(_SHARE_OF_FREE * free) if max_memory is None else min(max_memory - own, free)
+
+
+def _group_limits() -> Iterator[int]:
+    """A container or a service is shown the host's memory, but is killed at the limit of any cgroup that it is in."""
+    groups = [Path()]
+    with suppress(OSError):
+        groups += [Path(line.split(":", 2)[2].lstrip("/")) for line in _OWN_GROUPS.read_text().splitlines()]
+    for group in {each for own in groups for each in [own, *own.parents]}:
+        for file in (_GROUPS / group / "memory.max", _GROUPS / "memory" / group / "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                yield int(file.read_text())
 
 
 def fit(

@@ -32,6 +32,7 @@ def make_app(publisher: Publisher, reach: Callable[[str], Awaitable[str | None]]
         """FastAPI's own answer would repeat whatever it was sent."""
         return JSONResponse({"detail": "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())}, 400)
 
+    @app.head("/api/v1/state", include_in_schema=False)
     @app.get("/api/v1/state", response_model=schema.State)
     async def state(request: Request) -> Response:
         """Every model in the swarm, with its servers."""
@@ -66,6 +67,7 @@ def make_app(publisher: Publisher, reach: Callable[[str], Awaitable[str | None]]
         problem = await reach(peer_id)
         return schema.Reachability(success=problem is None, message=problem or "It answers")
 
+    @app.head("/metrics", include_in_schema=False)
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Gauges for Prometheus."""

@@ -21,6 +21,7 @@ _CAUSES = {
     "was lost": "The connection to it was lost",
     "is stopping": "It has stopped",
     "connection refused": "Its machine refuses the connection",
+    "not supported": "It answers, but is not a server",
     "not found": "No peer knows a way to reach it",
     "NO_RESERVATION": "It is not connected to its relay",
     "answer": "It does not answer in time; a firewall may be in the way",

@@ -16,7 +16,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.placement import Placement
 from tepals.core.records import JOINING, ONLINE, ServerRecord
 from tepals.core.routing import Candidate, fastest_route, step_seconds
-from tepals.core.text import one_line, short_peer
+from tepals.core.text import printable, short_peer
 from tepals.monitor import schema
 from tepals.monitor.commands import Invitation, is_plain_name
 from tepals.monitor.sightings import Sighting, Snapshot
@@ -68,8 +68,8 @@ def _shown(text: str) -> str:
             return "[address]"
         return found[0]
 
-    text = re.sub(r"(?<!\d)\d{1,3}(\.\d{1,3}){3}(?!\d)", hide, one_line(text))
-    return re.sub(r"(?i)(?<!\w)[\da-f]{1,4}(:[\da-f]{0,4}){2,7}(?!\w)", hide, text)
+    text = re.sub(r"(?<!\d)\d{1,3}(\.\d{1,3}){3}(?!\d)", hide, printable(re.sub(r"[\t\n]", " ", text)))
+    return re.sub(r"(?i)(?<!\w)(?:[\da-f]{1,4}|:(?=:ffff))(:[\da-f]{0,4}){2,7}(?!\w)", hide, text)
 
 
 def _model_id(record: ServerRecord) -> str:

@@ -37,8 +37,10 @@ class Snapshot:
     taken_at: float
     sightings: list[Sighting]
     bootstrap_up: list[bool]
+    is_recovering: bool = False  # from the loss of our own daemon, and with it every link
 
     @property
     def connected(self) -> bool:
         """If nobody at all answers, the fault is as likely ours as the swarm's."""
-        return any(self.bootstrap_up) or any(seen.probed and not seen.problem for seen in self.sightings)
+        answers = [*self.bootstrap_up, *(seen.probed and not seen.problem for seen in self.sightings)]
+        return any(answers) and not self.is_recovering

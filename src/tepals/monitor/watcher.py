@@ -21,6 +21,7 @@ _DIALS = 64  # at once, for newcomers and again for retries, so that the dead do
 _PROBE_SECONDS = 5.0
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
 _FIRST_LOOK_SECONDS = 12.0
+_RECOVERY_SECONDS = 6.0
 _SMOOTHING = 0.3
 
 
@@ -63,7 +64,8 @@ class Watcher:
     def snapshot(self) -> Snapshot:
         now = time.time()
         sightings = [watch.seen for watch in self._watches.values() if watch.seen.record.expires > now]
-        return Snapshot(taken_at=now, sightings=sightings, bootstrap_up=self._bootstrap_up)
+        recovering = time.monotonic() - self._node.running_since < _RECOVERY_SECONDS
+        return Snapshot(taken_at=now, sightings=sightings, bootstrap_up=self._bootstrap_up, is_recovering=recovering)
 
     async def reach(self, peer: str) -> str | None:
         """Tries any peer now. Returns the problem, if there is one."""

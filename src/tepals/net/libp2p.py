@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -142,11 +142,18 @@ class Daemon:
         relays: Sequence[str] = (),
     ) -> "Daemon":
         """With nothing to `listen` on, the daemon only dials out. With `relays`, it is called through them."""
-        with TemporaryDirectory(prefix="tepals-") as folder:
+        with TemporaryDirectory(prefix="tepals-") as folder, ExitStack() as on_failure:
+
+            class Starting(_P2P):
+                def __init__(self) -> None:
+                    """`create` would leave the process running if it were cancelled."""
+                    super().__init__()
+                    on_failure.callback(self._terminate)
+
             key_file = Path(folder, "identity")
             key_file.write_bytes(private_key)
             try:
-                p2p = await _P2P.create(
+                p2p = await Starting.create(
                     identity_path=str(key_file),
                     host_maddrs=listen,
                     announce_maddrs=announce,
@@ -161,6 +168,7 @@ class Daemon:
                 )
             except (P2PDaemonError, ValueError) as error:
                 raise NetworkError(f"Cannot start libp2p on {list(listen)}: {one_line(str(error))}") from None
+            on_failure.pop_all()
         p2p.swarm_key = swarm_key
         return cls(p2p)
 

@@ -3,27 +3,28 @@
 import asyncio
 import itertools
 import logging
+import math
 import re
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from tepals.core.errors import NetworkError
-from tepals.core.limits import MAX_RELAY_ADDRESS, MAX_RELAYS
 from tepals.core.records import ServerRecord
 from tepals.net import directory, reachability
 from tepals.net.addresses import check_port_is_free
 from tepals.net.identity import Identity, claim
 from tepals.net.libp2p import DHTID, Daemon, DHTNode, PeerID, StreamHandler, ValidationError
+from tepals.net.nat import Nat
 from tepals.net.swarm_key import KEY_VARIABLE, SwarmKey
 
 logger = logging.getLogger(__name__)
 
 PROTOCOL = "/tepals/1"
 _REJOIN_SECONDS = 10.0
-_TURNS_A_DIAL_BACK = 30  # a home's address can change
 _GREETINGS = 3  # a peer that has only just started may miss the first
 
 
@@ -41,16 +42,15 @@ class NodeConfig:
 
 
 class Node:
-    _daemon: Daemon
+    daemon: Daemon
     dht: Any
 
     def __init__(self, config: NodeConfig, on_stream: StreamHandler | None = None) -> None:
         self.config = config
         self._on_stream = on_stream
         self._running = asyncio.Event()
-        self.is_reachable: bool | None = None  # None if nobody has tried
-        self._forwarded: list[str] = []  # the router's addresses that lead here
-        self.relays: list[str] = []  # that this node is called through
+        self.running_since = -math.inf  # when its daemon was last restarted; infinite while it is down
+        self.nat = Nat(self)
         self._relays_of: dict[str, list[str]] = {}  # other servers', from their records
 
     async def __aenter__(self) -> Self:
@@ -62,12 +62,12 @@ class Node:
             for address in config.host_maddrs:
                 check_port_is_free(address)
             await self._start()
-            held.push_async_callback(lambda: self._daemon.stop())
+            held.push_async_callback(lambda: self.daemon.stop())
             failures = await self._join()
             if failures and len(failures) == len(config.initial_peers):
                 raise NetworkError(f"Cannot join the swarm through {'; '.join(failures)}")
             if config.check_reachability:
-                await self._become_reachable()
+                await self.nat.open()
             self._held = held.pop_all()
         for failure in failures:
             logger.warning("Joined without %s", failure)
@@ -80,15 +80,15 @@ class Node:
         await self._held.aclose()
 
     async def addresses(self) -> list[str]:
-        return await self._daemon.addresses()
+        return await self.daemon.addresses()
 
     async def open_stream(self, peer: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         await self._ready()
         for relay in self._relays_of.get(peer, ()):
             with suppress(NetworkError):
-                await self._daemon.connect(peer, f"{relay}/p2p-circuit", self.config.connect_timeout)
+                await self.daemon.connect(peer, f"{relay}/p2p-circuit", self.config.connect_timeout)
                 break
-        return await self._daemon.open_stream(peer, PROTOCOL, self.config.connect_timeout)
+        return await self.daemon.open_stream(peer, PROTOCOL, self.config.connect_timeout)
 
     async def publish(self, record: ServerRecord) -> bool:
         await self._ready()
@@ -119,59 +119,30 @@ class Node:
 
     async def _start(self) -> None:
         config = self.config
-        self._daemon = await Daemon.start(
+        self.daemon = await Daemon.start(
             self.identity.private_key,
             config.host_maddrs,
-            config.announce_maddrs,
+            self.nat.announced or config.announce_maddrs,
             config.swarm_key,
             is_relay=config.is_relay,
-            relays=self.relays,
+            relays=self.nat.relays,
         )
         try:
             # Other nodes refuse a new DHT id under a peer id that they know, so it follows from the identity.
             self.dht = await DHTNode.create(
-                p2p=self._daemon.p2p,
+                p2p=self.daemon.p2p,
                 node_id=DHTID.generate(self.peer),
-                client_mode=not config.host_maddrs or bool(self.relays),
+                client_mode=not config.host_maddrs or bool(self.nat.relays),
                 cache_on_store=False,
             )
             self.dht.protocol.storage = self.dht.protocol.cache = directory.RecordStorage()
             if config.host_maddrs:
-                await reachability.answer_probes(self._daemon)
+                await reachability.answer_probes(self.daemon)
             if self._on_stream is not None:
-                await self._daemon.accept_streams(PROTOCOL, self._on_stream)
+                await self.daemon.accept_streams(PROTOCOL, self._on_stream)
         except BaseException:
-            await self._daemon.stop()
+            await self.daemon.stop()
             raise
-
-    async def _become_reachable(self) -> None:
-        reached = await reachability.dial_back(self._daemon, self.config.initial_peers)
-        self.is_reachable = None if reached is None else bool(reached)
-        if reached != []:
-            await self._announce_also(reached or [])
-            return
-        if self.config.auto_relay:
-            self.relays = [address for address in self.config.initial_peers if len(address) <= MAX_RELAY_ADDRESS]
-            await self._restart()
-            await self._join()
-            verdicts = await asyncio.gather(*(reachability.relay_works(self._daemon, relay) for relay in self.relays))
-            self.relays = list(itertools.compress(self.relays, verdicts))[:MAX_RELAYS]
-        if not self.relays:
-            raise NetworkError(
-                "Peers cannot call this machine, and it has no working relay. Forward a port to it and give that as "
-                "--port, or join through a bootstrap node that relays"
-            )
-        logger.info("Peers cannot call this machine, so they will come through the relay %s", self.relays[0])
-
-    async def _announce_also(self, reached: list[str]) -> None:
-        """libp2p knows nothing of a forwarded port, and learns of new addresses only as it starts."""
-        own = [address.rpartition("/p2p/")[0] for address in await self.addresses()]
-        if forwarded := [address for address in reached if address not in own]:
-            logger.info("Peers can call this machine at %s", forwarded[0])
-            announced = [*forwarded, *(address for address in own if address not in self._forwarded)]
-            self._forwarded, self.config = forwarded, replace(self.config, announce_maddrs=tuple(announced))
-            await self._restart()
-            await self._join()
 
     async def _join(self) -> list[str]:
         """Greets the initial peers that the DHT is not in touch with. Returns what went wrong with each that failed."""
@@ -188,7 +159,7 @@ class Node:
         """Returns what went wrong, if anything did."""
         transport, _, peer = address.rpartition("/p2p/")
         try:
-            await self._daemon.connect(peer, transport, self.config.connect_timeout)
+            await self.daemon.connect(peer, transport, self.config.connect_timeout)
             for attempt in range(_GREETINGS):
                 await asyncio.sleep(0.2 * attempt)
                 if node_id := await self.dht.protocol.call_ping(PeerID.from_base58(peer), validate=True):
@@ -205,28 +176,29 @@ class Node:
             return "it does not take this swarm key; check that its swarm is private, and that the key is the same"
         return f"it does not let us in; if its swarm is private, give --swarm_key_path or set {KEY_VARIABLE}"
 
-    async def _keep(self) -> None:
-        for turn in itertools.count(1):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._daemon.exited(), _REJOIN_SECONDS)
-                self._running.clear()
-                # A signal may have reached the daemon too. The pause lets a program that is stopping do so.
-                await asyncio.sleep(0.5)
-                logger.warning("The libp2p daemon stopped; starting it again")
-                await self._restart()
-            await self._join()
-            if self._forwarded and turn % _TURNS_A_DIAL_BACK == 0:
-                with suppress(NetworkError):
-                    await self._announce_also(
-                        await reachability.dial_back(self._daemon, self.config.initial_peers) or []
-                    )
-
-    async def _restart(self) -> None:
+    async def restart(self) -> None:
         self._running.clear()
-        await self._daemon.stop()
+        self.running_since = math.inf
+        await self.daemon.stop()
         while True:
             try:
-                return await self._start()
+                await self._start()
+                break
             except NetworkError as error:
                 logger.warning("%s", error)
                 await asyncio.sleep(_REJOIN_SECONDS)
+        await self._join()
+        self.running_since = time.monotonic()
+
+    async def _keep(self) -> None:
+        for turn in itertools.count(1):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.daemon.exited(), _REJOIN_SECONDS)
+                self._running.clear()
+                self.running_since = math.inf
+                # A signal may have reached the daemon too. The pause lets a program that is stopping do so.
+                await asyncio.sleep(0.5)
+                logger.warning("The libp2p daemon stopped; starting it again")
+                await self.restart()
+            await self._join()
+            await self.nat.tend(turn)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import random
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +17,13 @@ from tepals.core.retry import doubling
 from tepals.net.dialer import Dialer
 from tepals.net.node import Node
 from tepals.server.config import ServerConfig
+from tepals.server.measure import measure_upload
 
 logger = logging.getLogger(__name__)
 
 _FIRST_SURVEY_SECONDS = 2.0  # servers often start together, so the first looks for neighbours come quickly
+_UPLINK_SECONDS = 6 * 3600.0
+_CLEAR_GAIN = 1.25
 
 
 class Announcer:
@@ -57,6 +61,17 @@ class Announcer:
             if (record.model, record.prefix, record.model_blocks) == (own.model, own.prefix, own.model_blocks)
             and record.peer != own.peer
         ]
+
+    async def keep_measuring_uplink(self, dialer: Dialer, hidden_size: int) -> None:
+        """A probe can be unlucky but never lucky, so the figure only rises, and by steps that matter."""
+        while True:
+            online = [record for record in await self.others() if record.state == ONLINE]
+            upload = await measure_upload(dialer, random.sample(online, len(online)))
+            # Each token leaves twice, as float32: to the next server, and to the client.
+            if (tokens := upload / (2 * 4 * hidden_size)) > _CLEAR_GAIN * self.record.network_throughput:
+                logger.info("Its uplink carries %.0f Mbit/s", upload * 8 / 1e6)
+                await self.announce(network_throughput=tokens)
+            await asyncio.sleep(_UPLINK_SECONDS if upload else 3 * self._config.update_period)
 
     async def keep_surveying(self, dialer: Dialer) -> None:
         """Measures the links to the servers that a route may visit next, for clients to route by."""

@@ -65,11 +65,13 @@ async def _network(config: NodeConfig) -> str:
     async with Node(config) as node:
         if not config.initial_peers:
             return "libp2p starts. Give --initial_peers to check the clock and reachability too"
-        if node.relays:
+        if node.nat.relays:
             return (
                 "joined, and the clocks agree. Peers can call only through a relay; a forwarded --port would be faster"
             )
         calls = (
-            "Peers can call this machine" if node.is_reachable else "No peer elsewhere could try calling this machine"
+            "Peers can call this machine"
+            if node.nat.is_reachable
+            else "No peer elsewhere could try calling this machine"
         )
         return f"joined, and the clocks agree. {calls}"

@@ -2,8 +2,8 @@
 
 import asyncio
 import gc
+import itertools
 import logging
-import random
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +16,10 @@ import psutil
 
 from tepals.core import limits
 from tepals.core.blocks import Blocks
+from tepals.core.errors import CheckpointError
 from tepals.core.pages import PageLedger, pages_for
 from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONLINE, ServerRecord
+from tepals.core.retry import doubling
 from tepals.core.scheduler import Scheduler
 from tepals.core.text import one_line
 from tepals.model.checkpoint import Checkpoint
@@ -28,7 +30,7 @@ from tepals.net.dialer import Dialer
 from tepals.net.node import Node, NodeConfig
 from tepals.server.announcer import Announcer
 from tepals.server.config import ServerConfig
-from tepals.server.measure import Speeds, measure_compute, measure_upload
+from tepals.server.measure import Speeds, measure_compute
 from tepals.server.placer import choose_span, wait_for_better_span
 from tepals.server.plan import load_first_span, make_plan
 from tepals.server.sessions import Request, Sessions
@@ -40,6 +42,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _WITHDRAW_SECONDS = 2.0
+_LONGEST_STAY_SECONDS = 3600.0
 
 
 class Server:
@@ -122,7 +125,7 @@ class Server:
             prefix=config.dht_prefix,
             start=settings.blocks.start,
             end=settings.blocks.end,
-            relays=self._node.relays,
+            relays=self._node.nat.relays,
             movable=has_choice and config.balance_quality > 0,
             dtype=_name(settings.dtype),
             quant_type=settings.quant_type,
@@ -170,17 +173,6 @@ class Server:
         logger.info("Through one block, it decodes %.0f tokens/s and prefills %.0f", speeds.decode, speeds.prefill)
         return speeds
 
-    async def _measure_uplink(self) -> None:
-        """Tries until there is another server to measure against."""
-        while not self._announcer.record.network_throughput:
-            online = [record for record in await self._announcer.others() if record.state == ONLINE]
-            if upload := await measure_upload(self._dialer, random.sample(online, len(online))):
-                logger.info("Its uplink carries %.0f Mbit/s", upload * 8 / 1e6)
-                # Each token leaves twice, as float32: to the next server, and to the client.
-                await self._announcer.announce(network_throughput=upload / (2 * 4 * self._plan.model.hidden_size))
-            else:
-                await asyncio.sleep(3 * self._config.update_period)
-
     async def _serve_span(self, span: Span) -> Blocks | None:
         """Returns the span to move to, or None to stop."""
         announcer, blocks = self._announcer, span.settings.blocks
@@ -198,21 +190,39 @@ class Server:
                 *(blocks, self._checkpoint.name, span.path, announcer.record.throughput),
             )
             self._has_served = True
-            probes = [self._measure_uplink()] if isinstance(self._config.throughput, str) else []
+            probes = (
+                [announcer.keep_measuring_uplink(self._dialer, self._plan.model.hidden_size)]
+                if isinstance(self._config.throughput, str)
+                else []
+            )
             await asyncio.gather(announcer.keep_surveying(self._dialer), *probes)
 
         async def stop() -> None:
             await self._stopping.wait()
 
-        moves = [wait_for_better_span(announcer, self._config)] if announcer.record.movable else []
+        moves = [self._prepare_move(blocks)] if announcer.record.movable else []
         target = await _first(serve(), stop(), *moves)
         if target is None:
             logger.info("Draining for up to %g s. Press Ctrl-C again to stop at once", self._config.drain_timeout)
-            news: dict[str, Any] = {"state": OFFLINE}
-        else:
+        news = announcer.announce(state=OFFLINE if target is None else JOINING)
+        await asyncio.gather(news, self._sessions.drain(self._config.drain_timeout))
+        return target
+
+    async def _prepare_move(self, blocks: Blocks) -> Blocks:
+        """Returns a better span once its weights are here, so that a failed download costs no working server."""
+        for failures in itertools.count():
+            target = await wait_for_better_span(self._announcer, self._config)
             logger.info("Moving from blocks %s to %s, where the swarm is weaker", blocks, target)
-            news = {"state": JOINING, "start": target.start, "end": target.end}
-        await asyncio.gather(announcer.announce(**news), self._sessions.drain(self._config.drain_timeout))
+            await self._announcer.announce(state=JOINING, start=target.start, end=target.end)
+            try:
+                await asyncio.to_thread(self._checkpoint.fetch, self._checkpoint.of_blocks(target.indices.__contains__))
+                break
+            except CheckpointError as error:
+                logger.warning("Staying on blocks %s. %s", blocks, error)
+                await self._announcer.announce(state=ONLINE, start=blocks.start, end=blocks.end)
+                await asyncio.sleep(
+                    doubling(4 * self._config.mean_balance_check_period, failures, _LONGEST_STAY_SECONDS)
+                )
         return target
 
     async def _withdraw(self) -> None:

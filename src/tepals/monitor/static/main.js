@@ -109,7 +109,9 @@ async function refresh() {
 
 $("check").addEventListener("submit", async (event) => {
   event.preventDefault();
-  const peer = $("peer").value.trim().split("/").pop(); // people paste whole addresses, which stay in the browser
+  const typed = $("peer").value.trim().split("/").pop(); // people paste whole addresses, which stay in the browser
+  const rows = state.model_reports.flatMap((model) => model.server_rows);
+  const peer = rows.find((row) => [typed, `…${typed}`].includes(row.short_peer_id))?.peer_id ?? typed;
   show($("checked"), "Calling it…");
   try {
     const { success, message } = await (await fetch(`api/v1/is_reachable/${encodeURIComponent(peer)}`)).json();
