@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Many processes share the cores, and a tiny model gains nothing from threads.
@@ -17,6 +18,13 @@ from tests.swarm import Swarm
 
 settings.register_profile("tepals", deadline=None, derandomize=True, database=None)
 settings.load_profile("tepals")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Loading a model collects garbage, which takes long among all that is already here."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

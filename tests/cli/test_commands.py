@@ -40,6 +40,8 @@ def test_flags_take_dashes_or_underscores():
         (["--block_indices", "6:12"], "has blocks 0:8"),
         (["--block_indices", "4"], "range like 0:10"),
         (["--device", "cuda:99"], "cuda:99"),
+        (["-c", "~nobody-at-all/x"], "Cannot read"),
+        (["--public_name", "a\x1b[0m"], "control character"),
         (["--throughput", "nan"], "not a number"),
         (["--initial_peers", "localhost:31337"], "not a multiaddr"),
         (["--host_maddrs", "/ip4/127.0.0.1/udp/0"], "Cannot start libp2p"),
@@ -92,7 +94,8 @@ def test_a_bootstrap_node_writes_a_config_that_joins_its_private_swarm_by_name(s
 
 
 def test_doctor_passes_a_sound_machine_and_says_what_to_fix_on_another(swarm, tmp_path):
-    sound = swarm.command("doctor", "--initial_peers", swarm.address, "--device", "cpu", *LOOPBACK)
+    (tmp_path / "serve.yml").write_text(f"model: m\nmax_memory: 6GiB\ninitial_peers: [{swarm.address}]")
+    sound = swarm.command("doctor", "-c", tmp_path / "serve.yml", "--device", "cpu", *LOOPBACK)
     (tmp_path / "file").touch()
     flags = [
         "--initial_peers",

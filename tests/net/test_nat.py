@@ -8,11 +8,13 @@ from functools import partial
 import pytest
 
 import tepals
+from tepals.net import node
 from tests.models import assert_close, local_blocks, states
 from tests.swarm import need_program, need_root
 
 WAN, ROUTER, HOME = (f"tepals-{os.getpid()}-{name}" for name in ("wan", "router", "home"))
 FORWARDED_PORT = 4002
+OFTEN = ["--update_period", "2"]
 # libp2p ignores the ranges that are reserved for tests, so these are ordinary addresses. No route leads out of here.
 WIRING = f"""
 ip -n {WAN} link add outside type veth peer name outside netns {ROUTER}
@@ -38,8 +40,14 @@ END
 
 
 def enter(namespace):
+    node._REJOIN_SECONDS = 1
     with open(f"/run/netns/{namespace}") as file:  # noqa: PTH123
         assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+
+def start_relay(swarm):
+    swarm.relay = swarm.command("bootstrap", "--port", "4001", machine="relay", sabotage=partial(enter, WAN))
+    swarm.address = swarm.relay.address
 
 
 @pytest.fixture
@@ -51,7 +59,7 @@ def internet(swarm):
     try:
         rooms = "".join(f"ip netns add {name}\nip -n {name} link set lo up\n" for name in (WAN, ROUTER, HOME))
         subprocess.run(["sh", "-ec", rooms + WIRING], check=True)
-        swarm.address = swarm.command("bootstrap", sabotage=partial(enter, WAN)).address
+        start_relay(swarm)
         yield swarm
     finally:
         for name in (WAN, ROUTER, HOME):
@@ -65,17 +73,20 @@ def serve(swarm, namespace, model, span, *flags, port=0):
 
 
 def send_4_mib_each_way(model, address):
-    blocks = tepals.AutoDistributedModel.from_pretrained(
-        model, initial_peers=[address], max_retries=0, route_timeout=10
-    ).layers
+    blocks = tepals.AutoDistributedModel.from_pretrained(model, initial_peers=[address], max_retries=0).layers
     hidden = states(128, 128)
     assert hidden.nbytes == 4 << 20
     assert_close(blocks(hidden), local_blocks(model, hidden))
 
 
-def test_a_server_behind_nat_serves_through_a_relay(internet, llama):
-    public, hidden = serve(internet, WAN, llama, "0:4"), serve(internet, HOME, llama, "4:8")
+def test_a_server_behind_nat_serves_through_a_relay_even_after_that_restarts(internet, llama):
+    public, hidden = serve(internet, WAN, llama, "0:4", *OFTEN), serve(internet, HOME, llama, "4:8", *OFTEN)
     assert "relay" in hidden.started().log and "relay" not in public.started().log
+    client = internet.spawn(send_4_mib_each_way, llama, internet.address, sabotage=partial(enter, WAN))
+    assert client.exit_code() == 0
+    internet.relay.kill()
+    start_relay(internet)
+    hidden.wait_for("registering with it again")
     client = internet.spawn(send_4_mib_each_way, llama, internet.address, sabotage=partial(enter, WAN))
     assert client.exit_code() == 0
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_TURNS_A_RELAY_CHECK, _TURNS_A_DIAL_BACK = 6, 30
+_TURNS_A_RELAY_CHECK, _TURNS_A_DIAL_BACK = 12, 30
 
 
 class Nat:
@@ -39,7 +39,7 @@ class Nat:
         if node.config.auto_relay:
             self.relays = [address for address in node.config.initial_peers if len(address) <= MAX_RELAY_ADDRESS]
             await node.restart()
-            self.relays = (await self._working_relays())[:MAX_RELAYS]
+            self.relays = (await self._working_relays(in_bulk=True))[:MAX_RELAYS]
         if not self.relays:
             raise NetworkError(
                 "Peers cannot call this machine, and it has no working relay. Forward a port to it and give that as "
@@ -56,13 +56,13 @@ class Nat:
             if self.relays:
                 is_due = not self._relay_answered or turn % _TURNS_A_RELAY_CHECK == 0
                 self._relay_answered = None in await asyncio.gather(*map(node.greet, self.relays))
-                if is_due and self._relay_answered and not await self._working_relays():
+                if is_due and self._relay_answered and not await self._working_relays(in_bulk=False):
                     logger.warning("The relay has stopped passing on calls; registering with it again")
                     await node.restart()
 
-    async def _working_relays(self) -> list[str]:
-        verdicts = await asyncio.gather(*(reachability.relay_works(self._node.daemon, relay) for relay in self.relays))
-        return list(itertools.compress(self.relays, verdicts))
+    async def _working_relays(self, *, in_bulk: bool) -> list[str]:
+        trials = (reachability.relay_works(self._node.daemon, relay, in_bulk=in_bulk) for relay in self.relays)
+        return list(itertools.compress(self.relays, await asyncio.gather(*trials)))
 
     async def _announce_also(self, reached: list[str]) -> None:
         own = [address.rpartition("/p2p/")[0] for address in await self._node.addresses()]

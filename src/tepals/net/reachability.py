@@ -16,7 +16,7 @@ _PORT = struct.Struct("!H")
 _YES, _NO = b"\1", b"\0"
 _BULK_BYTES = 256 << 10  # a relay with libp2p's default limits cuts a connection at 128 KiB
 _DIAL_SECONDS, _ANSWER_SECONDS = 3.0, 20.0
-_RESERVATION_TRIES = 20
+_RESERVATION_TRIES = 6
 _MAX_WAITING = 4
 _ANSWER_BYTES = 64
 _FAILURES = (NetworkError, OSError, asyncio.IncompleteReadError)
@@ -88,8 +88,8 @@ async def dial_back(daemon: Daemon, helpers: Sequence[str]) -> list[str] | None:
     return sorted(set(reached)) if reached or _NO in answers else None
 
 
-async def relay_works(daemon: Daemon, relay: str) -> bool:
-    """Calls this node through the relay, once the daemon has a place there, and sends more than a token amount."""
+async def relay_works(daemon: Daemon, relay: str, *, in_bulk: bool) -> bool:
+    """Calls this node through the relay, once the daemon has a place there."""
     peer = str(daemon.p2p.peer_id)
     for _ in range(_RESERVATION_TRIES):
         async with _stranger(daemon) as stranger:
@@ -98,7 +98,7 @@ async def relay_works(daemon: Daemon, relay: str) -> bool:
             except NetworkError as error:
                 if "NO_RESERVATION" not in str(error):
                     return False
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(1)
             else:
-                return await _ask(stranger, peer, BULK, bytes(_BULK_BYTES)) == _YES
+                return not in_bulk or await _ask(stranger, peer, BULK, bytes(_BULK_BYTES)) == _YES
     return False
