@@ -18,12 +18,18 @@ from tepals.core.errors import (
 
 if TYPE_CHECKING:
     from tepals.client import ClientConfig, InferenceSession, RemoteSequenceManager, RemoteSequential
-    from tepals.client.auto import AutoDistributedConfig, AutoDistributedModel, AutoDistributedModelForCausalLM
+    from tepals.client.auto import (
+        AutoDistributedConfig,
+        AutoDistributedModel,
+        AutoDistributedModelForCausalLM,
+        AutoDistributedModelForImageTextToText,
+    )
 
 __all__ = [
     "AutoDistributedConfig",
     "AutoDistributedModel",
     "AutoDistributedModelForCausalLM",
+    "AutoDistributedModelForImageTextToText",
     "CheckpointError",
     "ClientConfig",
     "InferenceSession",

@@ -65,7 +65,7 @@ def test_a_continuation_keeps_its_first_space_and_a_wanted_special_token_is_spel
 
 def test_g2_a_prompt_has_one_bos():
     tokenizer = tokenizer_of("sentencepiece")
-    prompts = text_prompt(tokenizer, "b"), text_prompt(tokenizer, ""), chat_prompt(tokenizer, [{"content": "b"}])
+    prompts = text_prompt(tokenizer, "b"), text_prompt(tokenizer, ""), chat_prompt(tokenizer, [{"content": "b"}]).tokens
     assert [(prompt[0], prompt.count(1)) for prompt in prompts] == [(1, 1)] * 3
 
 

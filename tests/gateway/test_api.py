@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from tepals.gateway.config import MAX_BODY_BYTES, MAX_NESTING
+from tepals.gateway.config import MAX_BODY_BYTES, MAX_NESTING, MAX_SCHEMA_DEPTH
 from tepals.model.checkpoint import Checkpoint
 from tests.gateway.callers import HELLO, metric, start_gateway
 from tests.models import SMOL, assert_close, local_model
@@ -123,7 +123,7 @@ def test_g1_characters_stream_whole_and_their_bytes_are_in_the_logprobs(real):
 
 
 def test_echo_scores_a_prompt_as_harnesses_need(tiny, babbler, tokenizer):
-    text = "The naïve cat sat on the mat. " * 20
+    text = "The naïve cat<|endoftext|> sat on the mat. " * 20
     ids = tokenizer.encode(text)
     logprobs = local_model(babbler)(torch.tensor([ids])).logits[0].log_softmax(-1)
     asked = {"model": "m", "echo": True, "logprobs": 1, "temperature": 0}
@@ -162,17 +162,40 @@ def test_even_a_random_model_is_held_to_a_schema(tiny):
 def test_g3_a_tool_call_comes_back_structured_and_its_result_is_used(real):
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     asked = {"model": "m", "tools": [openai.pydantic_function_tool(Weather)], "temperature": 0}
-    forced = asked | {"messages": messages, "tool_choice": "required", "parallel_tool_calls": False}
+    forced = asked | {"messages": messages, "tool_choice": "required", "parallel_tool_calls": False, "stop": "\n"}
     with real.api.chat.completions.stream(**forced) as stream:
         (streamed,) = stream.get_final_completion().choices
     (whole,) = real.api.chat.completions.create(**forced).choices
     (call,) = whole.message.tool_calls
     assert (whole.finish_reason, streamed.finish_reason, whole.message.content) == ("tool_calls", "tool_calls", None)
     assert streamed.message.tool_calls[0].function.parsed_arguments == Weather(**json.loads(call.function.arguments))
+    bare = real.api.chat.completions.create(
+        **asked, messages=[*messages, whole.message], max_tokens=1
+    ).usage.prompt_tokens
     for sent_back in (whole.message, streamed.message):
         result = {"role": "tool", "tool_call_id": call.id, "content": "Hail"}
         answer = real.api.chat.completions.create(**asked, messages=[*messages, sent_back, result], max_tokens=1)
-        assert answer.usage.prompt_tokens > 150
+        assert answer.usage.prompt_tokens > bare + 10
+
+
+CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {n: {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(2000)} | {2000: {}},
+}
+
+
+def test_the_longest_chain_of_references_that_is_let_through_does_not_crash_it(tiny):
+    for link, depth in (lambda n: {"$ref": f"#/$defs/{n}"}, 3), (lambda n: {"items": {"$ref": f"#/$defs/{n}"}}, 4):
+        last = MAX_SCHEMA_DEPTH // depth - 3
+        form = {"schema": link(0) | {"$defs": {n: link(n + 1) for n in range(last)} | {last: {}}}}
+        body = {"messages": HELLO, "max_tokens": 1, "response_format": {"type": "json_schema", "json_schema": form}}
+        assert "too many references" not in tiny.http.post("/v1/chat/completions", json=body).text
+    assert tiny.http.get("/health").status_code == 200
+
+
+def test_a_special_token_can_be_a_stop(tiny):
+    answer = tiny.api.completions.create(model="m", prompt="a", stop="<|im_start|>", logit_bias={"1": 100})
+    assert (answer.choices[0].text, answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("", "stop", 1)
 
 
 def nested(depth):
@@ -203,6 +226,15 @@ def nested(depth):
             400,
             "response_format",
         ),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": CHAIN}}}, 400, "response_format"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": ""}}]}]},
+            400,
+            "messages",
+        ),
+        ({"messages": [1] * 500_000}, 413, None),
+        ({"messages": [{"role": "user"}]}, 400, "messages[0]"),
+        ({"prompt": "a", "logprobs": False}, 400, "logprobs"),
         ({"metadata": nested(MAX_NESTING)}, 400, None),
         ({"user": "x" * MAX_BODY_BYTES}, 413, None),
         ({"prompt": [1, 10**6]}, 400, "prompt"),

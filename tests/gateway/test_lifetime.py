@@ -3,6 +3,7 @@
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -67,10 +68,15 @@ def test_a_full_queue_gives_429_and_work_ends_with_its_caller(swarm, babbler, tm
             gateway.api.completions.create(model="m", prompt="a")
         assert caught.value.response.headers["Retry-After"]
     wait_until(lambda: metric(gateway, "running") == record_of(watcher, server).sessions == 0, "the work to end")
+    with ExitStack() as callers:
+        for _ in range(2):
+            callers.enter_context(call(b'{"n": 100}'))
+        wait_until(lambda: metric(gateway, "requests_total", status="429") == 2, "only one large request to get in")
     gate.unlink()
+    wait_until(lambda: metric(gateway, "running") == 0, "that one to end")
     with gateway.api.completions.create(model="m", prompt="a", stream=True, **ENDLESS) as stream:
         next(stream)
-    wait_until(lambda: metric(gateway, "requests_total", status="499") == 3, "the stream to end")
+    wait_until(lambda: metric(gateway, "requests_total", status="499") == 4, "the stream to end")
     assert gateway.api.completions.create(model="m", prompt="a", max_tokens=1).usage.completion_tokens == 1
     assert server.log.count("step queued") < 1000 and "Traceback" not in gateway.log
 

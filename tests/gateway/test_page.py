@@ -125,5 +125,7 @@ def test_a_key_a_failover_stop_an_error_and_retry(swarm, babbler, page, tmp_path
 
     spare.kill()
     page.get_by_role("button", name="Retry").click()
+    expect(page.get_by_role("alert")).to_contain_text("No working server holds blocks 0:8")
+    expect(page.locator("article footer")).to_contain_text("stopped")  # the earlier answer is back
+    send(page, "Again")
     expect(page.locator("article .notice")).to_contain_text("No working server holds blocks 0:8")
-    expect(page.locator("article")).to_have_count(2)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tepals.client.text.stream import Detokenizer
-from tepals.gateway.config import TOOL_FORMATS
+from tepals.gateway.config import TOOL_FORMATS, GatewayConfig
 from tepals.gateway.conversation import Template
 from tepals.gateway.errors import ApiError
 from tepals.gateway.grammar import Calling, Vocabulary
@@ -28,6 +28,10 @@ WRITTEN = {
     "mistral": f"[TOOL_CALLS][{FIRST}, {SECOND}]",
     "mistral-args": '[TOOL_CALLS]weather[ARGS]{"city": "東京}"}[TOOL_CALLS]now[ARGS]{}',
 }
+
+
+def template_of(tokenizer, tool_format):
+    return Template(SimpleNamespace(tokenizer=tokenizer, processor=None), GatewayConfig(tool_format=tool_format))
 
 
 def read(name, pieces):
@@ -61,11 +65,13 @@ def test_g3_calls_are_read_from_special_tokens_or_characters(name):
         ("llama3", '<|python_tag|>{"type": "function", "name": "now", "parameters": "{}"}', ("", CALLS[1:])),
         ("mistral-args", "[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{}", ("", CALLS[1:])),
         ("hermes", f"<tool_call>{SECOND}</tool_call> Done.", ("Done.", CALLS[1:])),
+        ("hermes", f"<tool_call>{FIRST}</tool_call>\nAnd:\n<tool_call>{SECOND}</tool_call>", ("And:", CALLS)),
+        ("hermes", f"I use <tool_call> so: <tool_call>{SECOND}", ("I use <tool_call> so:", CALLS[1:])),
         *(
             ("hermes", text, (text, []))
             for text in ["a <tool_c", "Hi \n", f"a <tool_call>{FIRST[:-1]}", "<tool_call>7"]
         ),
-        *(("llama3", text, (text, [])) for text in ['{"name": "Ada"}', f"Like {SECOND}", '{"a":' * 5000]),
+        *(("llama3", text, (text, [])) for text in ['{"name": "now", "age": 3}', f"Like {SECOND}", '{"a":' * 5000]),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -121,11 +127,13 @@ def test_a_template_is_given_tools_and_calls_or_else_they_are_put_in_words():
     messages += [{"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "noon"}]}]
     request = ChatRequest.parse({"messages": messages, "tools": [{"type": "function", "function": {"name": "now"}}]})
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    text = tokenizer.decode(Template(tokenizer, None).prompt(request.messages, request.tools))
+    text = tokenizer.decode(template_of(tokenizer, None).prompt(request.messages, request.tools).tokens)
     assert text.startswith("<|im_start|>system\nBe brief.\n\nYou may call") and "<tool_response>\nnoon" in text
     assert '<tool_call>\n{"name": "now", "arguments": {"zone": "UTC"}}' in text
 
     tokenizer.chat_template = "{{ tools[0].function.name }} {{ messages[1].tool_calls[0].function.arguments.zone }}"
-    assert tokenizer.decode(Template(tokenizer, "llama3").prompt(request.messages, request.tools)) == "now UTC"
+    assert (
+        tokenizer.decode(template_of(tokenizer, "llama3").prompt(request.messages, request.tools).tokens) == "now UTC"
+    )
     with pytest.raises(ApiError, match="--tool_format"):
-        Template(tokenizer, None).tool_format()
+        template_of(tokenizer, None).tool_format()

@@ -67,11 +67,12 @@ def converse(args: argparse.Namespace, settings: dict[str, Any]) -> int:
 
     from tepals.client.ring import format_route
     from tepals.client.text.chat import Chat
+    from tepals.client.text.prompts import can_chat
 
     with client_options.joined(args, settings) as completer:
         route = completer.model.remote_blocks.sequence_manager.make_sequence()
         console.print(f"Route: {format_route(route)}", style="dim")
-        if not completer.tokenizer.chat_template:
+        if not can_chat(completer.tokenizer):
             console.print("This model has no chat template, so it will continue each line.", style="dim")
         with closing(Chat(completer, _sampling(args, completer.model.generation_config), args.system)) as chat:
             return _answer_lines(chat, args, console)

@@ -50,11 +50,12 @@ def routing(args: argparse.Namespace) -> dict[str, Any]:
 def joined(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Completer"]:
     from tepals.client.auto import AutoDistributedModelForCausalLM
     from tepals.client.text.completion import Completer
-    from tepals.client.text.prompts import load_tokenizer
+    from tepals.client.text.prompts import load_processor, load_tokenizer
 
     hub = {"revision": args.revision, "token": args.token, "cache_dir": args.cache_dir}
     model = AutoDistributedModelForCausalLM.from_pretrained(args.model, torch_dtype=args.torch_dtype, **settings, **hub)
     try:
-        yield Completer(model, load_tokenizer(options.checkpoint(args)))
+        tokenizer = load_tokenizer(checkpoint := options.checkpoint(args))
+        yield Completer(model, tokenizer, load_processor(checkpoint, tokenizer))
     finally:
         model.remote_blocks.sequence_manager.shutdown()

@@ -24,11 +24,13 @@ def run(args: argparse.Namespace) -> int:
     console = chat.status_console()
     console.print(f"Fetching {one_line(args.model)}…", style="dim")
 
-    from tepals.client.text.prompts import load_tokenizer
+    from tepals.client.text.prompts import load_processor, load_tokenizer
+    from tepals.model.verify import family_of
 
     checkpoint = options.checkpoint(args)
     spans = Blocks(0, checkpoint.config().num_hidden_layers).split(args.servers)
-    load_tokenizer(checkpoint)
+    family_of(checkpoint)
+    load_processor(checkpoint, load_tokenizer(checkpoint))
     checkpoint.fetch()
 
     with LocalSwarm() as swarm:

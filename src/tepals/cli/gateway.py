@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_site(parser, port=8000)
     add("--api_key", nargs="+", metavar="KEY", help=f"callers need one of these (default: ${KEYS_VARIABLE}, or none)")
     add("--cors_origins", nargs="+", metavar="ORIGIN", help="sites whose pages may call it, or '*'")
+    add("--allowed_hosts", nargs="+", metavar="NAME", help="with no key, the domain names that it answers to")
+    add("--image_hosts", nargs="+", metavar="HOST", help="where it may fetch images from (default: nowhere)")
     add("--served_model_name", type=options.short_name, metavar="NAME", help="the name that callers give as `model`")
     add("--chat_template", type=options.path, metavar="FILE", help="a Jinja template, in place of the model's")
     add("--tool_format", choices=TOOL_FORMATS, help="how the model writes tool calls (default: as its template does)")
@@ -43,15 +45,18 @@ def run(args: argparse.Namespace) -> int:
         GatewayConfig(**options.given(args, GatewayConfig)), api_key=_keys(args), cors_origins=_origins(args)
     )
     template, listener = args.chat_template and _read_template(args.chat_template), listen(args.host, args.port)
-    on_loopback = ip_address(listener.getsockname()[0]).is_loopback
-    if not on_loopback and not config.api_key:
+    if not ip_address(listener.getsockname()[0]).is_loopback and not config.api_key:
         logger.warning("Anyone who can reach this port may use the gateway. To limit that, give --api_key")
 
+    from tepals.client.text.prompts import is_tekken
     from tepals.gateway.app import make_app
 
     with client_options.joined(args, client_options.routing(args)) as completer:
-        completer.tokenizer.chat_template = template or completer.tokenizer.chat_template
-        site = Site(make_app(completer, config.served_model_name or options.checkpoint(args).name, config, on_loopback))
+        if template and is_tekken(completer.tokenizer):
+            raise InvalidRequestError("A tekken tokenizer takes no template. Drop --chat_template")
+        if template:
+            completer.tokenizer.chat_template = template
+        site = Site(make_app(completer, config.served_model_name or options.checkpoint(args).name, config))
 
         def drain() -> bool:
             was_draining, site.should_exit = site.should_exit, True

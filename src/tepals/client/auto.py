@@ -2,25 +2,25 @@
 
 import os
 from dataclasses import asdict, fields
-from functools import cache
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from tepals.client.config import ClientConfig
-from tepals.client.decoder import RemoteDecoder
-from tepals.client.generation import CACHE_OPTIONS, RemoteGeneration
+from tepals.client.generation import CACHE_OPTIONS
 from tepals.client.manager import RemoteSequenceManager
 from tepals.client.sequential import RemoteSequential
+from tepals.client.shell import attach, load_shell
 from tepals.core.errors import CheckpointError, InvalidRequestError
 from tepals.core.text import one_line
+from tepals.model.anatomy import language_model_class, skeleton
 from tepals.model.checkpoint import Checkpoint
-from tepals.model.families import family_of
+from tepals.model.families import traits_of
 from tepals.model.head import tune_head
-from tepals.model.packing import PACKED_ATTENTION
-from tepals.model.pruning import load_pruned, resolve_dtype
+from tepals.model.pruning import resolve_dtype
 from tepals.model.tuning import release_memory
+from tepals.model.verify import family_of
 from tepals.net.addresses import parse_peers
 
 _HUB_KEYWORDS = {field.name for field in fields(Checkpoint)} - {"source", "max_disk_space"}
@@ -59,9 +59,7 @@ class AutoDistributedModel:
         manager = RemoteSequenceManager(own_config)
         manager.connection()  # a wrong address should not cost a download
         try:
-            model = load_pruned(
-                cls._class(type(own_config)), checkpoint, own_config, dtype, lambda block: block is None
-            )
+            model = load_shell(cls._class(own_config), checkpoint, own_config, dtype)
             if model.can_generate():
                 _load_generation_config(model, checkpoint)
                 if kernels == "auto":
@@ -69,44 +67,30 @@ class AutoDistributedModel:
         except BaseException:
             manager.shutdown()
             raise
-        # The servers apply the masks, so the decoder is told to build none.
-        model.set_attn_implementation(PACKED_ATTENTION)
         manager.follow(model.config)
-        blocks = RemoteSequential(model.config, sequence_manager=manager)
-        setattr(model.base_model, family_of(model.config.model_type).layers, blocks)
+        attach(model, family_of(checkpoint), RemoteSequential(model.config, sequence_manager=manager))
         release_memory()
         return model
 
     @staticmethod
-    def _class(config_class: Any) -> Any:
-        return _decoder_class(config_class)
+    def _class(config: PreTrainedConfig) -> Any:
+        return type(skeleton(config).base_model)
 
 
 class AutoDistributedModelForCausalLM(AutoDistributedModel):
     @staticmethod
-    def _class(config_class: Any) -> Any:
-        return _language_model_class(config_class)
+    def _class(config: PreTrainedConfig) -> Any:
+        return language_model_class(config)
 
 
-def _mixed(mixin: type, stock: Any, **members: Any) -> Any:
-    # transformers finds a model's loss, and `pipeline` its task, by the name of its class.
-    return type(stock.__name__, (mixin, stock), {"__module__": stock.__module__, **members})
-
-
-@cache
-def _decoder_class(config_class: Any) -> Any:
-    return _mixed(RemoteDecoder, MODEL_MAPPING[config_class])
-
-
-@cache
-def _language_model_class(config_class: Any) -> Any:
-    stock: Any = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
-
-    def build(model: Any, config: PreTrainedConfig) -> None:
-        stock.__init__(model, config)
-        setattr(model, model.base_model_prefix, _decoder_class(config_class)(config))
-
-    return _mixed(RemoteGeneration, stock, __init__=build)
+class AutoDistributedModelForImageTextToText(AutoDistributedModel):
+    @staticmethod
+    def _class(config: PreTrainedConfig) -> Any:
+        if not traits_of(config).sees_images:
+            raise CheckpointError(
+                f"Through a swarm, {config.model_type} takes only text. Use AutoDistributedModelForCausalLM"
+            )
+        return language_model_class(config)
 
 
 def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[Checkpoint, PreTrainedConfig]:
@@ -118,7 +102,7 @@ def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[
     settings = ClientConfig.pick(kwargs | {"initial_peers": parse_peers(kwargs.get("initial_peers"))})
     checkpoint = Checkpoint(os.fspath(source), **{name: kwargs[name] for name in _HUB_KEYWORDS & kwargs.keys()})
     config = checkpoint.config()
-    config.update(asdict(settings) | {"fingerprint": checkpoint.fingerprint})
+    config.update(asdict(settings) | {"pads": family_of(checkpoint).pads, "fingerprint": checkpoint.fingerprint})
     return checkpoint, config
 
 

@@ -3,16 +3,16 @@
 from typing import Any, NoReturn
 
 import torch
-from transformers import Cache
 
 from tepals.client.session import InferenceSession
 from tepals.core.errors import InvalidRequestError
+from tepals.model.anatomy import CountingCache
 
 
-class RemoteCache(Cache):
+class RemoteCache(CountingCache):
     def __init__(self, session: InferenceSession, *, resuming: bool = False) -> None:
         """With `resuming`, `generate` is about to continue the session's conversation."""
-        super().__init__(layers=[])
+        super().__init__(lambda: session.position)
         self.session, self._resuming = session, resuming
         self.reordered = False
 
@@ -30,9 +30,6 @@ class RemoteCache(Cache):
         """Assisted decoding begins with this call, and then feeds all the ids that it has, whatever is cached."""
         if self._resuming:
             self.session.rewind(self.session.ids_offset)
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.session.position
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.session.max_length or -1

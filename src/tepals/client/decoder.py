@@ -1,6 +1,7 @@
 """The client's half of a model: the stock decoder, with the swarm in place of its layers."""
 
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,22 +11,26 @@ from tepals.client.cache import RemoteCache
 from tepals.client.sequential import RemoteSequential
 from tepals.client.session import InferenceSession, gather_inputs
 from tepals.core.errors import InvalidRequestError
-from tepals.model.families import family_of
+from tepals.model.anatomy import one_for_all, parent_of, with_layers
+from tepals.model.families import traits_of
 from tepals.model.inputs import check_positions
-from tepals.model.pruning import with_layers
 
-_ON_THE_SERVERS = ("output_attentions", "output_hidden_states")
+_ON_THE_SERVERS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "final_norm", "layer_norm")
+_MEDIA = ("pixel_values", "input_features", "mm_encoder_outputs", "encoder_hidden_states")
 
 
-class SessionMethods:
-    """What every distributed model has."""
+class RemoteDecoder:
+    """Mixed into a family's base model and its language model, such as `LlamaModel` and `LlamaForCausalLM`."""
 
-    base_model: Any
+    stock_class: Any
     config: Any
+    layers_path: str
+    layer_results: int
 
     @property
     def remote_blocks(self) -> RemoteSequential:
-        blocks: RemoteSequential = getattr(self.base_model, family_of(self.config.model_type).layers)
+        blocks: RemoteSequential = attrgetter(self.layers_path)(self)
         return blocks
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
@@ -42,38 +47,29 @@ class SessionMethods:
     def save_pretrained(self, *_: Any, **__: Any) -> None:
         raise InvalidRequestError("A distributed model holds no blocks, so saving it would give a broken checkpoint")
 
-
-class RemoteDecoder(SessionMethods):
-    """Mixed into a family's base model, such as `LlamaModel`."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)  # type: ignore[call-arg]
-        setattr(self, family_of(config.model_type).layers, nn.ModuleList())
-
     def __getattr__(self, name: str) -> Any:
         """Petals' names for the parts, which are the same in every family."""
-        if name in ("h", "ln_f") and name not in vars(self)["_modules"]:
-            family = family_of(self.config.model_type)
-            name = family.layers if name == "h" else family.final_norm
-        elif name == "word_embeddings":
-            return self.get_input_embeddings()
-        elif name == "word_embeddings_layernorm":
-            return nn.Identity()
-        return super().__getattr__(name)  # type: ignore[misc]
+        try:
+            return super().__getattr__(name)  # type: ignore[misc]
+        except AttributeError:
+            if name == "transformer":
+                return self.base_model
+            if name == "h":
+                return self.remote_blocks
+            if name == "word_embeddings":
+                return self.get_input_embeddings()
+            if name == "word_embeddings_layernorm":
+                return nn.Identity()
+            if name == "ln_f":
+                parts = dict(parent_of(self, self.layers_path).named_children())  # type: ignore[arg-type]
+                return next((parts[each] for each in _FINAL_NORMS if each in parts), nn.Identity())
+            raise
 
-    def forward(
-        self,
-        input_ids: torch.Tensor | None = None,
-        attention_mask: torch.Tensor | None = None,
-        position_ids: torch.Tensor | None = None,
-        cache: Any = None,
-        inputs_embeds: torch.Tensor | None = None,
-        use_cache: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        blocks = self.remote_blocks
-        cache = kwargs.pop("past_key_values", cache)
-        rows, length = self._check_tokens(input_ids, inputs_embeds, kwargs)
+    def run_remotely(self, **kwargs: Any) -> Any:
+        """The stock forward, with the swarm as its layers."""
+        blocks, use_cache, position_ids = self.remote_blocks, kwargs.get("use_cache"), kwargs.get("position_ids")
+        cache, attention_mask = kwargs.pop("past_key_values", kwargs.get("cache")), kwargs.get("attention_mask")
+        rows, length = self._check_tokens(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), kwargs)
         if cache is not None and not isinstance(cache, RemoteCache):
             raise InvalidRequestError(
                 f"The KV cache is on the servers, so a {type(cache).__name__} cannot be used. Pass the cache that an "
@@ -96,27 +92,26 @@ class RemoteDecoder(SessionMethods):
         ):
             raise InvalidRequestError("These position_ids pack several sequences into a row. Give each its own row")
 
-        def remote_layers(hidden: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        def remote_layers(hidden: torch.Tensor) -> torch.Tensor:
             outputs = blocks.run(None if lone else session, hidden, None, mask, position_ids)
             if lone and length:
                 session.assume(gather_inputs(hidden, mask, position_ids, None))
             return outputs
 
-        twin = with_layers(self, [remote_layers])  # type: ignore[arg-type]
-        return super(RemoteDecoder, twin).forward(  # type: ignore[misc]
-            input_ids=input_ids,
-            inputs_embeds=inputs_embeds,
-            position_ids=position_ids,
-            cache=None if lone and use_cache is False else cache,
-            use_cache=use_cache,
-            **kwargs,
-        )
+        # Some families work out positions from the mask, on this side of the blocks.
+        kwargs["attention_mask"] = _whole_mask(session, mask, rows, length, self.device)
+        kwargs["cache"] = None if lone and use_cache is False else cache
+        layers = one_for_all(remote_layers, len(blocks), self.layer_results)
+        return with_layers(self, self.layers_path, layers).forward(**kwargs)  # type: ignore[arg-type]
 
     def _check_tokens(self, ids: torch.Tensor | None, embeds: torch.Tensor | None, kwargs: Any) -> tuple[int, int]:
         """Returns the batch size and length."""
         for option in _ON_THE_SERVERS:
             if kwargs.get(option) or (kwargs.get(option) is None and getattr(self.config, option, False)):
                 raise InvalidRequestError(f"{option} is not supported: those tensors stay on the servers")
+        media = [name for name, value in kwargs.items() if name.startswith(_MEDIA) and value is not None and len(value)]
+        if media and not traits_of(self.config).sees_images:
+            raise InvalidRequestError(f"Through a swarm, {self.config.model_type} takes only text, and not {media[0]}")
         if embeds is not None and ids is None:
             if embeds.ndim != 3 or embeds.shape[2] != self.config.hidden_size:
                 raise InvalidRequestError(
@@ -133,6 +128,16 @@ class RemoteDecoder(SessionMethods):
                 f"input_ids run from {ids.min()} to {ids.max()}, but the vocabulary has {self.config.vocab_size} ids"
             )
         return ids.shape[0], ids.shape[1]
+
+
+def _whole_mask(
+    session: InferenceSession, new: torch.Tensor | None, rows: int, length: int, device: torch.device
+) -> torch.Tensor | None:
+    """None if nothing is padded."""
+    if not session.has_padding and (new is None or new.all()):
+        return None
+    earlier = [session.attention_mask()] if session.position and session.rows == rows else []
+    return torch.cat([*earlier, torch.ones(rows, length) if new is None else new.cpu()], 1).to(device, torch.long)
 
 
 def _new_part(mask: torch.Tensor | None, session: InferenceSession, rows: int, length: int) -> torch.Tensor | None:

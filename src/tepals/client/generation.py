@@ -6,21 +6,17 @@ from typing import Any
 import torch
 
 from tepals.client.cache import RemoteCache
-from tepals.client.decoder import SessionMethods
+from tepals.client.decoder import RemoteDecoder
 from tepals.client.session import InferenceSession
 from tepals.core.errors import InvalidRequestError
 
 CACHE_OPTIONS = {"use_cache": True, "cache_implementation": None}
 
 
-class RemoteGeneration(SessionMethods):
+class RemoteGeneration(RemoteDecoder):
     """Mixed into a family's language model, such as `LlamaForCausalLM`."""
 
     generation_config: Any
-
-    def __getattr__(self, name: str) -> Any:
-        """Petals calls the base model `transformer` in every family."""
-        return super().__getattr__(self.base_model_prefix if name == "transformer" else name)  # type: ignore[misc]
 
     def generate(
         self,
@@ -53,7 +49,7 @@ class RemoteGeneration(SessionMethods):
             self.remote_blocks.check_owns(session)
             if session.position and inputs is not None and kwargs.get("attention_mask") is None:
                 kwargs["attention_mask"] = _inferred_mask(inputs, kwargs, generation_config, self.generation_config)
-            return _continue(self.base_model, session, inputs, kwargs, run)
+            return _continue(self, session, inputs, kwargs, run)
         session = self.inference_session()
         try:
             return run(inputs, RemoteCache(session))
@@ -108,7 +104,12 @@ def _feed_winners(decoder: Any, cache: RemoteCache, ids: torch.Tensor) -> None:
     cache.batch_repeat_interleave(len(ids) // cache.session.rows)
     if ids.numel():
         position_ids = cache.session.attention_mask().sum(1, keepdim=True) + torch.arange(ids.shape[1])
-        decoder(input_ids=ids.to(decoder.device), position_ids=position_ids.to(decoder.device), cache=cache)
+        decoder(
+            input_ids=ids.to(decoder.device),
+            position_ids=position_ids.to(decoder.device),
+            cache=cache,
+            logits_to_keep=1,
+        )
 
 
 def _earlier_ids(session: InferenceSession) -> torch.Tensor | None:

@@ -34,7 +34,7 @@ class Chunk:
     def split(self) -> list["Chunk"]:
         """Pieces that are small enough to pipeline, and to fit a frame."""
         hidden, prompts = self.inputs.hidden, self.inputs.prompts
-        position_bytes = hidden[:, 0].nbytes + 9 * len(hidden) + (0 if prompts is None else prompts[:, :, 0].nbytes)
+        position_bytes = hidden[:, 0].nbytes + 10 * len(hidden) + (0 if prompts is None else prompts[:, :, 0].nbytes)
         if position_bytes > MAX_PAYLOAD_BYTES:
             raise InvalidRequestError(
                 f"One position of this step takes {position_bytes} bytes, and the limit is {MAX_PAYLOAD_BYTES}. "
@@ -96,14 +96,13 @@ class History:
         return reversed(settled)
 
 
-def _position_ids(chunk: Chunk) -> torch.Tensor:
-    given = chunk.inputs.position_ids
-    return torch.arange(chunk.position, chunk.end).expand(chunk.inputs.rows, -1) if given is None else given
-
-
 def _joined(chunks: Sequence[Chunk]) -> Chunk:
     states = {block: torch.cat([chunk.states[block] for chunk in chunks], 1) for block in chunks[0].states}
-    inputs = Inputs(states[min(states)], position_ids=torch.cat([_position_ids(chunk) for chunk in chunks], 1))
+    inputs = Inputs(
+        states[min(states)], position_ids=torch.cat([chunk.inputs.positions(chunk.position) for chunk in chunks], 1)
+    )
     if any(chunk.inputs.mask is not None for chunk in chunks):
         inputs = replace(inputs, mask=torch.cat([chunk.inputs.attended() for chunk in chunks], 1).to(torch.uint8))
+    if any(chunk.inputs.far is not None for chunk in chunks):
+        inputs = replace(inputs, far=torch.cat([chunk.inputs.is_far() for chunk in chunks], 1).to(torch.uint8))
     return Chunk(chunks[0].position, inputs, states)

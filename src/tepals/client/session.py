@@ -17,6 +17,7 @@ from tepals.client.ring import Ring
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.routing import RemoteSpan
+from tepals.model.families import short_rope_limit
 from tepals.model.inputs import Inputs
 
 Active = tuple[RemoteSequenceManager, Blocks, "InferenceSession | None"]
@@ -40,6 +41,7 @@ class InferenceSession:
         self._ids_known_to = 0  # steps past this position fed something other than output_ids
         self.ids_offset = 0  # positions before the first of output_ids, fed as embeddings or by `step`
         self._history = History()
+        self._rope_limit = short_rope_limit(sequence_manager.config)
         self._position = self._rows = 0
         self._mask: torch.Tensor | None = None  # None until there is padding
         self._order: tuple[int, ...] | None = None  # a reordering that the servers have yet to hear of
@@ -84,6 +86,10 @@ class InferenceSession:
     @property
     def follows_output_ids(self) -> bool:
         return self._position <= self._ids_known_to
+
+    @property
+    def has_padding(self) -> bool:
+        return self._mask is not None
 
     @property
     def rows(self) -> int:
@@ -162,7 +168,7 @@ class InferenceSession:
     def assume(self, inputs: Inputs) -> None:
         """Logs a step that was computed elsewhere. If the session is ever continued, the servers compute it again."""
         with self._lock:
-            self._commit([Chunk(self._position, inputs, {self.blocks.start: inputs.hidden})])
+            self._commit([self._chunk(inputs, None)])
 
     def _reordered(self, rows: torch.Tensor) -> tuple[int, ...] | None:
         if self._position == 0 or not rows.numel():  # Petals' programs pass an empty tensor for none
@@ -188,7 +194,15 @@ class InferenceSession:
             raise InvalidRequestError(f"This step has a batch of {inputs.rows}, but the session holds {rows} rows")
         if inputs.length == 0:
             return []
-        return Chunk(self._position, inputs, {self.blocks.start: inputs.hidden}, order).split()
+        return self._chunk(inputs, order).split()
+
+    def _chunk(self, inputs: Inputs, order: tuple[int, ...] | None) -> Chunk:
+        config = self.sequence_manager.config
+        if inputs.mask is not None and not config.pads:
+            raise InvalidRequestError(f"{config.model_type} is not exact with padding when split. Run each row alone")
+        if self._rope_limit:
+            inputs = inputs.reaching(int(inputs.positions(self._position).max()) + 1, self._rope_limit)
+        return Chunk(self._position, inputs, {self.blocks.start: inputs.hidden}, order)
 
     def _run(self, chunks: Sequence[Chunk]) -> None:
         settings, connection = self.sequence_manager.settings(), self.sequence_manager.connection()

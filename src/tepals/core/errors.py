@@ -25,6 +25,10 @@ class ProtocolError(TepalsError):
     """A peer sent something that the protocol does not allow."""
 
 
+class ForgottenError(TepalsError):
+    """A server's cache cannot go back as far as a step asks. The client replays the session."""
+
+
 class ServerError(TepalsError, RuntimeError):
     """Servers failed a step more often than `max_retries` allows."""
 

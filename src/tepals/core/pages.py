@@ -5,11 +5,18 @@ from collections.abc import Sequence
 
 from tepals.core.limits import PAGE_TOKENS
 
+_LEAST_NEAR_TOKENS = 16384
+
 PageTable = list[list[int]]  # for each row of a session, its pages in order
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def near_tokens(cache_tokens: int, window: int) -> int:
+    """The cache of a block that sees only a window. However long sessions grow, it needs no more."""
+    return min(cache_tokens, max(_LEAST_NEAR_TOKENS, 8 * window))
 
 
 def distinct_pages(table: PageTable) -> int:
@@ -43,6 +50,13 @@ class PageLedger:
         for row in table:
             while len(row) > keep:
                 self._release(row.pop())
+
+    def forget(self, table: PageTable, pages: int) -> None:
+        """Lets go of each row's first pages."""
+        for row in table:
+            for page in row[:pages]:
+                self._release(page)
+            del row[:pages]
 
     def needed(self, table: PageTable, position: int, end: int) -> int:
         """How many free pages `extend` would take."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from tepals.core.blocks import Blocks
-from tepals.core.errors import InvalidRequestError
+from tepals.core.errors import ForgottenError, InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS, STEP_WINDOW
 from tepals.core.pages import PageLedger, PageTable, distinct_pages, pages_for
 
@@ -16,6 +16,7 @@ Payload = TypeVar("Payload")
 
 IDLE_SECONDS = 10.0  # a session that has asked for nothing this long gives way to anyone, whatever its age
 MAX_DECODE_ROWS = 256  # in one pass
+REWIND_TOKENS = 64  # kept behind a sliding window, so that a short rewind needs no replay
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Job(Generic[Payload]):
     payload: Payload
     rewound: bool = False
     copies: list[tuple[int, int]] | None = None  # None until the job has its pages
+    near_copies: list[tuple[int, int]] = field(default_factory=list)
     done: int = 0  # positions computed so far
 
     @property
@@ -43,6 +45,8 @@ class Session(Generic[Payload]):
     blocks: Blocks
     active_at: float
     table: PageTable = field(default_factory=list)
+    near_table: PageTable = field(default_factory=list)  # in sliding blocks, from position `near_start` on
+    near_start: int = 0
     length: int = 0
     jobs: dict[int, Job[Payload]] = field(default_factory=dict)  # by number; they may arrive in any order
     next_number: int = 0
@@ -76,9 +80,17 @@ class Turn(Generic[Payload]):
     invalid: list[tuple[Session[Payload], str]] = field(default_factory=list)
 
 
+class Window(NamedTuple):
+    """Blocks that see only the latest `tokens` have pages of their own, which a session gives back as it goes."""
+
+    tokens: int
+    ledger: PageLedger
+
+
 class Scheduler(Generic[Payload]):
     def __init__(self, ledger: PageLedger, prefill_tokens: int, pass_tokens: int) -> None:
         self.ledger = ledger
+        self.window: Window | None = None
         self.sessions: dict[bytes, Session[Payload]] = {}
         self._prefill_tokens, self._pass_tokens = prefill_tokens, pass_tokens
 
@@ -89,7 +101,8 @@ class Scheduler(Generic[Payload]):
     def close(self, session: Session[Payload]) -> None:
         if self.sessions.get(session.key) is session:
             del self.sessions[session.key]
-            self.ledger.truncate(session.table, 0)
+            for ledger, table, _ in self._holdings(session):
+                ledger.truncate(table, 0)
 
     def submit(self, session: Session[Payload], number: int, job: Job[Payload]) -> None:
         if number >= session.next_number + STEP_WINDOW:
@@ -98,6 +111,10 @@ class Scheduler(Generic[Payload]):
             raise InvalidRequestError(
                 f"{job.rows} rows of {job.end} tokens do not fit a cache of {self.ledger.total * PAGE_TOKENS} tokens"
             )
+        if window := self.window:
+            held = min(job.end, window.tokens + REWIND_TOKENS + PAGE_TOKENS + job.length)
+            if job.rows * pages_for(held) > window.ledger.total:
+                raise InvalidRequestError(f"{job.rows} rows of {held} tokens do not fit the cache of sliding blocks")
         session.jobs[number] = job
 
     def plan(self, now: float) -> Turn[Payload]:
@@ -110,6 +127,10 @@ class Scheduler(Generic[Payload]):
                 continue
             try:
                 self._rewind(session, job)
+            except ForgottenError:
+                self.close(session)
+                turn.evicted.append(session)
+                continue
             except InvalidRequestError as error:
                 self.close(session)
                 turn.invalid.append((session, str(error)))
@@ -117,6 +138,8 @@ class Scheduler(Generic[Payload]):
             # A newcomer does not overtake an older session that waits, which would only evict it again.
             if (session.length or not crowded) and self._make_room(session, job, now, turn):
                 job.copies = self.ledger.extend(session.table, job.position, job.end)
+                for ledger, table, start in self._holdings(session)[1:]:
+                    job.near_copies = ledger.extend(table, job.position - start, job.end - start)
                 session.queued = False
                 continue
             crowded = True
@@ -129,13 +152,22 @@ class Scheduler(Generic[Payload]):
     def record(self, share: Share[Payload], now: float) -> bool:
         """Notes that a share has been computed. Returns whether that completes its job."""
         session, job = share.session, share.job
-        job.done, job.copies, session.active_at = share.end, [], now
+        job.done, job.copies, job.near_copies, session.active_at = share.end, [], [], now
         if job.done < job.length:
             return False
         del session.jobs[session.next_number]
         session.next_number += 1
         session.length = job.end
+        if window := self.window:
+            pages = max(0, job.end - window.tokens - REWIND_TOKENS - session.near_start) // PAGE_TOKENS
+            window.ledger.forget(session.near_table, pages)
+            session.near_start += pages * PAGE_TOKENS
         return True
+
+    def _holdings(self, session: Session[Payload]) -> list[tuple[PageLedger, PageTable, int]]:
+        """Each ledger, the session's pages in it, and the position at which they start."""
+        near = [(self.window.ledger, session.near_table, session.near_start)] if self.window else []
+        return [(self.ledger, session.table, 0), *near]
 
     def _with_work(self) -> list[Session[Payload]]:
         return [session for session in self.sessions.values() if session.next_number in session.jobs]
@@ -145,30 +177,40 @@ class Scheduler(Generic[Payload]):
             return
         if job.position > session.length:
             raise InvalidRequestError(f"a step at position {job.position} leaves a gap after {session.length} tokens")
-        self.ledger.truncate(session.table, job.position)
-        session.length = job.position
         if job.position == 0:
-            session.table = [[] for _ in range(job.rows)]
-        elif job.order is not None:
-            if any(row >= len(session.table) for row in job.order):
-                raise InvalidRequestError(f"the order {job.order} names a row outside a batch of {len(session.table)}")
-            self.ledger.select(session.table, job.order)
+            session.near_start = 0
+        elif self.window and session.near_start and job.position - self.window.tokens + 1 < session.near_start:
+            raise ForgottenError
+        elif any(row >= len(session.table) for row in job.order or ()):
+            raise InvalidRequestError(f"the order {job.order} names a row outside a batch of {len(session.table)}")
+        session.length = job.position
+        for ledger, table, start in self._holdings(session):
+            ledger.truncate(table, job.position - start)
+            if job.position == 0:
+                table[:] = [[] for _ in range(job.rows)]
+            elif job.order is not None:
+                ledger.select(table, job.order)
         if len(session.table) != job.rows:
             raise InvalidRequestError(f"a step has {job.rows} rows, but its session has {len(session.table)}")
         job.rewound = True
 
     def _make_room(self, session: Session[Payload], job: Job[Payload], now: float, turn: Turn[Payload]) -> bool:
-        short = self.ledger.needed(session.table, job.position, job.end) - self.ledger.free
-        if short <= 0:
+        holdings = self._holdings(session)
+        short = [
+            each.needed(table, job.position - start, job.end - start) - each.free for each, table, start in holdings
+        ]
+        if max(short) <= 0:
             return True
 
         weaker = [other for other in self.sessions.values() if other.rank > session.rank or other.is_idle(now)]
         victims = []
         for other in sorted(weaker, key=lambda other: (other.is_idle(now), other.rank), reverse=True):
-            if short > 0 and any(other.table):
+            if max(short) > 0 and any(other.table):
                 victims.append(other)
-                short -= distinct_pages(other.table)
-        if short > 0:
+                short = [
+                    pages - distinct_pages(held[1]) for pages, held in zip(short, self._holdings(other), strict=True)
+                ]
+        if max(short) > 0:
             return False
         for victim in victims:
             self.close(victim)

@@ -10,10 +10,8 @@ from fastapi import Request
 from tepals.gateway.config import GatewayConfig
 from tepals.gateway.errors import ApiError
 
-_LOCAL_NAMES = ("localhost", "host.docker.internal")
 
-
-def check_access(request: Request, config: GatewayConfig, on_loopback: bool) -> None:
+def check_access(request: Request, config: GatewayConfig) -> None:
     headers = request.headers
     if config.api_key:
         scheme, _, given = headers.get("Authorization", "").partition(" ")
@@ -26,12 +24,16 @@ def check_access(request: Request, config: GatewayConfig, on_loopback: bool) -> 
     is_own = origin is None or origin.partition("://")[2] == host or headers.get("Sec-Fetch-Site") == "same-origin"
     if not is_own and not {origin, "*"} & set(config.cors_origins):
         raise ApiError("Pages from this origin may not use the gateway. Add it to --cors_origins", status=403)
-    if on_loopback and not _names_this_machine(host):
-        raise ApiError("A gateway with no --api_key answers only to localhost or an IP address", status=403)
+    if not _is_our_name(host, config):
+        raise ApiError(
+            "A gateway with no --api_key does not answer to this name. Add it to --allowed_hosts", status=403
+        )
 
 
-def _names_this_machine(host: str) -> bool:
+def _is_our_name(host: str, config: GatewayConfig) -> bool:
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or "localhost"
-        return name in _LOCAL_NAMES or name.endswith(".localhost") or ip_address(name) is not None
+        # Nobody else can own a name that has no dot, such as localhost or a container's.
+        is_local = "." not in name or name.endswith((".localhost", ".docker.internal"))
+        return is_local or name in map(str.lower, config.allowed_hosts) or ip_address(name) is not None
     return False

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from tepals.client.text.completion import Completer
 from tepals.gateway.access import check_access
 from tepals.gateway.answers import Answer, ChatAnswer, CompletionAnswer
-from tepals.gateway.config import GatewayConfig
+from tepals.gateway.config import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, GatewayConfig
 from tepals.gateway.errors import ApiError, for_caller, no_route
 from tepals.gateway.head import SharedHead
 from tepals.gateway.metrics import Metrics
@@ -32,7 +32,8 @@ Asked = TypeVar("Asked", bound=Generation)
 class Gateway:
     def __init__(self, completer: Completer, name: str, config: GatewayConfig) -> None:
         self._completer, self._name = completer, name
-        self._clerk, self._metrics = Clerk(completer, config.tool_format), Metrics()
+        self._clerk, self._metrics = Clerk(completer, config), Metrics()
+        self._max_bytes = MAX_BODY_BYTES_WITH_IMAGES if completer.sees_images else MAX_BODY_BYTES
         self._runner = Runner(completer, config, self._metrics)
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tepals"}
 
@@ -41,7 +42,8 @@ class Gateway:
 
     async def model(self, name: str) -> Any:
         self._check_name(name)
-        return self._card | {"max_model_len": self._completer.limit}
+        inputs = ["text", "image"] if self._completer.sees_images else ["text"]
+        return self._card | {"max_model_len": self._completer.limit, "input_modalities": inputs}
 
     async def chat_completions(self, request: Request) -> Response:
         return await self._answer(request, "chat", ChatRequest, self._clerk.chat, ChatAnswer)
@@ -64,7 +66,7 @@ class Gateway:
     async def _answer(
         self, request: Request, route: str, kind: type[Asked], plan: Callable[[Asked], list[Order]], shape: type[Answer]
     ) -> Response:
-        body, late_errors = await read_json(request), list[ApiError]()
+        body, late_errors = await read_json(request, self._max_bytes), list[ApiError]()
 
         async def prepare(held: AsyncExitStack) -> Response:
             asked = await asyncio.to_thread(kind.parse, body)
@@ -81,14 +83,14 @@ class Gateway:
         return WhileConnected(prepare, count)
 
 
-def make_app(completer: Completer, name: str, config: GatewayConfig, on_loopback: bool) -> FastAPI:
+def make_app(completer: Completer, name: str, config: GatewayConfig) -> FastAPI:
     head = SharedHead(completer.model.get_output_embeddings())
     head.start()
     completer.model.set_output_embeddings(head)
     gateway, app = Gateway(completer, name, config), new_app("Tepals gateway")
 
     async def guard(request: Request) -> None:
-        check_access(request, config, on_loopback)
+        check_access(request, config)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

@@ -7,7 +7,11 @@ KEYS_VARIABLE = "TEPALS_API_KEYS"
 TOOL_FORMATS = ("hermes", "llama3", "mistral", "mistral-args")
 
 MAX_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
+MAX_IMAGES, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 16, 10 << 20, 50_000_000  # the pixels are those of all images together
 MAX_NESTING = 64
+MAX_ITEMS = 20_000  # in all of a body's lists and objects, but for a prompt's token ids
+MAX_SCHEMA_DEPTH = 1024  # through its references. llguidance recurses, and overflows its stack at several times this
 BODY_SECONDS = 60.0
 MAX_CHOICES = 128  # prompts times `n`
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
@@ -21,5 +25,7 @@ class GatewayConfig:
     tool_format: str | None = None  # None follows the chat template
     api_key: Sequence[str] = field(default=(), repr=False)
     cors_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+    image_hosts: Sequence[str] = ()
     max_concurrency: int = 32
     max_queue: int = 64

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tepals.client.text.prompts import chat_prompt
+import msgspec
+from jinja2 import TemplateError, TemplateSyntaxError
+
+from tepals.client.text.completion import Completer
+from tepals.client.text.prompts import Prompt, can_chat, chat_prompt, is_tekken, special_tokens
+from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.gateway.config import MAX_IMAGES, GatewayConfig
 from tepals.gateway.errors import ApiError
-from tepals.gateway.requests import Message, Tool
+from tepals.gateway.images import read_image
+from tepals.gateway.requests import Message, Part, Tool
 from tepals.gateway.tools import FORMATS, ToolFormat, format_in
 
 _HOW_TO_CALL = """You may call these functions:
@@ -21,14 +28,18 @@ To call one, write:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, tool_format: str | None) -> None:
-        self._tokenizer = tokenizer
-        # A tokenizer may have a second template, which it uses when there are tools.
-        source = tokenizer.get_chat_template(tools=[{}]) if tokenizer.chat_template else ""
-        self._knows_tools = "tools" in source
-        self._form = (
-            (FORMATS[tool_format] if tool_format else format_in(source)) if self._knows_tools else FORMATS["hermes"]
-        )
+    def __init__(self, completer: Completer, config: GatewayConfig) -> None:
+        self._completer, self._image_hosts, tokenizer = completer, config.image_hosts, completer.tokenizer
+        if is_tekken(tokenizer):
+            source = " ".join(["tools", *special_tokens(tokenizer).values()])  # its marks tell its format
+        else:
+            # A tokenizer may have a second template, which it uses when there are tools.
+            source = tokenizer.get_chat_template(tools=[{}]) if tokenizer.chat_template else ""
+            _check_syntax(tokenizer)
+        self._knows_tools, chosen = "tools" in source, FORMATS.get(config.tool_format or "")
+        self._form = (chosen or format_in(source)) if self._knows_tools else FORMATS["hermes"]
+        if chosen and self._form is not chosen:
+            raise InvalidRequestError(f"--tool_format {config.tool_format} needs a chat template that takes tools")
 
     def tool_format(self) -> ToolFormat:
         if self._form is None:
@@ -37,30 +48,56 @@ class Template:
             )
         return self._form
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
-        if not self._tokenizer.chat_template:
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
+        tokenizer, processor, images = self._completer.tokenizer, self._completer.processor, list[Any]()
+        if not can_chat(tokenizer):
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start the gateway with --chat_template",
                 "messages",
             )
-        turns = [_turn(message) for message in messages]
+        turns = [self._turn(message, images) for message in messages]
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
         if self._knows_tools:
-            return chat_prompt(self._tokenizer, turns, described or None)
-        return chat_prompt(self._tokenizer, _in_plain_words(turns, described))
+            return chat_prompt(tokenizer, turns, described or None, processor)
+        return chat_prompt(tokenizer, _in_plain_words(turns, described), None, processor)
+
+    def _turn(self, message: Message, images: list[Any]) -> dict[str, Any]:
+        turn = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        turn["role"] = "system" if message.role == "developer" else message.role
+        if any(part.image_url for part in message.content):
+            turn["content"] = [self._part(part, message.role, images) for part in message.content]
+        else:
+            turn["content"] = "\n".join(part.text for part in message.content)
+        for call in message.tool_calls:
+            arguments: Any = call.function.arguments or "{}"
+            with suppress(msgspec.DecodeError, RecursionError):
+                arguments = msgspec.json.decode(arguments)  # templates expect an object, and would quote a text again
+            function = {"name": call.function.name, "arguments": arguments}
+            turn.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        return turn
+
+    def _part(self, part: Part, role: str, images: list[Any]) -> dict[str, Any]:
+        if part.image_url is None:
+            return {"type": "text", "text": part.text} | (
+                {} if is_tekken(self._completer.tokenizer) else {"content": part.text}
+            )
+        if not self._completer.sees_images:
+            raise ApiError("This model takes no images", "messages")
+        if role != "user" or len(images) >= MAX_IMAGES:
+            raise ApiError(f"Only the user's messages may have images, and at most {MAX_IMAGES} in all", "messages")
+        images.append(
+            read_image(part.image_url.url, self._image_hosts, sum(each.width * each.height for each in images))
+        )
+        return {"type": "image", "image": images[-1]}
 
 
-def _turn(message: Message) -> dict[str, Any]:
-    turn = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-    turn["role"] = "system" if message.role == "developer" else message.role
-    turn["content"] = "\n".join(part.text for part in message.content)
-    for call in message.tool_calls:
-        arguments: Any = call.function.arguments or "{}"
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)  # templates expect an object, and would quote a text again
-        function = {"name": call.function.name, "arguments": arguments}
-        turn.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-    return turn
+def _check_syntax(tokenizer: Any) -> None:
+    # It may refuse these messages and still take others.
+    with suppress(TemplateError, TypeError, ValueError):
+        try:
+            tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except TemplateSyntaxError as error:
+            raise CheckpointError(f"The chat template is not valid, at line {error.lineno}: {error}") from None
 
 
 def _in_plain_words(turns: list[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -71,7 +108,7 @@ def _in_plain_words(turns: list[dict[str, Any]], tools: Sequence[dict[str, Any]]
         if turn["role"] == "tool":
             plain.append({"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"})
         else:
-            plain.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
+            plain.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))} if calls else turn)
     if tools:
         own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
         guide = _HOW_TO_CALL.format("\n".join(map(_json, tools)))

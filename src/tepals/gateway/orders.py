@@ -1,15 +1,16 @@
 """Checks a request against the model, and turns it into one order for each choice."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
 from tepals.client.text.completion import Completer, Task
-from tepals.client.text.prompts import text_prompt
+from tepals.client.text.prompts import is_tekken, text_prompt
 from tepals.client.text.sampling import Sampling
 from tepals.client.text.stream import Detokenizer
-from tepals.gateway.config import MAX_CHOICES
+from tepals.gateway.config import MAX_CHOICES, GatewayConfig
 from tepals.gateway.conversation import Template
 from tepals.gateway.errors import ApiError
 from tepals.gateway.grammar import Calling, Vocabulary
@@ -28,33 +29,32 @@ class Order:
 
 
 class Clerk:
-    def __init__(self, completer: Completer, tool_format: str | None) -> None:
-        self._completer, self._template = completer, Template(completer.tokenizer, tool_format)
+    def __init__(self, completer: Completer, config: GatewayConfig) -> None:
+        self._completer, self._template = completer, Template(completer, config)
         self.vocabulary = Vocabulary(completer)
         recommended = Sampling.of(completer.model.generation_config)
         self._usual = replace(recommended, temperature=recommended.temperature or 1.0)
 
     def complete(self, request: CompletionRequest) -> list[Order]:
         tokenizer, prompts, orders = self._completer.tokenizer, request.prompts(), []
-        if request.best_of not in (None, 1, request.n):
+        if request.best_of not in (None, request.n):
             raise ApiError("This gateway cannot honour a best_of that differs from n", "best_of")
         if len(prompts) * request.n > MAX_CHOICES:
             raise ApiError(f"{len(prompts)} prompts with n={request.n} are more than {MAX_CHOICES} choices", "prompt")
         for prompt in prompts:
             tokens = text_prompt(tokenizer, prompt) if isinstance(prompt, str) else self._checked(prompt, "prompt")
+            room = self._room(tokens, request.max_tokens, "prompt")
+            text, offsets = self._spelled_out(prompt, tokens)
             task = Task(
                 prompt=tokens,
-                max_tokens=self._room(tokens, request.max_tokens, "prompt"),
+                max_tokens=room,
                 sampling=self._sampling(request),
                 continuing=True,
                 stop=request.stop,
                 top_logprobs=request.logprobs,
-                score_prompt=request.echo and request.logprobs is not None,
+                prompt_offsets=offsets if request.echo and request.logprobs is not None else None,
             )
-            if not isinstance(prompt, str):
-                detokenizer = Detokenizer(tokenizer)
-                prompt = "".join([*map(detokenizer.push, tokens), detokenizer.flush()])
-            orders += [Order(task=_for_choice(task, nth), prompt_text=prompt) for nth in range(request.n)]
+            orders += [Order(task=_for_choice(task, nth), prompt_text=text) for nth in range(request.n)]
         return orders
 
     def chat(self, request: ChatRequest) -> list[Order]:
@@ -63,12 +63,13 @@ class Clerk:
         if request.max_tokens and request.max_completion_tokens not in (None, request.max_tokens):
             raise ApiError("max_tokens and max_completion_tokens differ. Give only one", "max_tokens")
         schema, calling = _schema(request), self._calling(request)
-        tokens = self._template.prompt(request.messages, request.tools if calling else [])
+        tokens, media = self._template.prompt(request.messages, request.tools if calling else [])
         task = Task(
             prompt=tokens,
+            media=media,
             max_tokens=self._room(tokens, request.max_completion_tokens or request.max_tokens, "messages"),
             sampling=self._sampling(request),
-            stop=request.stop,
+            stop=() if calling and calling.required else request.stop,  # a forced call has no text to stop
             spelled=calling.form.marks if calling else (),
             top_logprobs=(request.top_logprobs or 0) if request.logprobs else None,
         )
@@ -84,6 +85,16 @@ class Clerk:
             for nth in range(request.n)
         ]
 
+    def _spelled_out(self, prompt: str | list[int], tokens: list[int]) -> tuple[str, list[int]]:
+        """A prompt's text, and where in it each token starts."""
+        tokenizer = self._completer.tokenizer
+        if isinstance(prompt, str) and prompt and not is_tekken(tokenizer) and tokenizer.is_fast:
+            spans = tokenizer(prompt, return_offsets_mapping=True, verbose=False).offset_mapping
+            return prompt, list(itertools.accumulate((start for start, _ in spans), max))
+        detokenizer = Detokenizer(tokenizer, spelled=() if isinstance(prompt, str) else None)
+        pieces = [*map(detokenizer.push, tokens), detokenizer.flush()]
+        return prompt if isinstance(prompt, str) else "".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
+
     def _calling(self, request: ChatRequest) -> Calling | None:
         choice, functions = request.tool_choice, [tool.function for tool in request.tools]
         if choice.type == "none" or (choice.type == "auto" and not functions):
@@ -92,6 +103,8 @@ class Clerk:
             functions = [each for each in functions if choice.function and each.name == choice.function.name]
         if not functions:
             raise ApiError("tool_choice asks for a function that is not in tools", "tool_choice")
+        if any((each.parameters or {}).get("type", "object") != "object" for each in functions):
+            raise ApiError("A function's parameters must be a schema of the type object", "tools")
         several = request.parallel_tool_calls and choice.type != "function"
         form = self._template.tool_format()
         return Calling(form=form, functions=functions, required=choice.type != "auto", several=several)

@@ -11,7 +11,7 @@ from tepals.gateway.errors import ApiError
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Rivals = Annotated[int, Field(ge=0, le=config.MAX_TOP_LOGPROBS)]
+Rivals = Annotated[int, Field(strict=True, ge=0, le=config.MAX_TOP_LOGPROBS)]
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,64}$")]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=config.MAX_STOP_LENGTH)]],
@@ -86,9 +86,21 @@ class CompletionRequest(Generation):
         return prompts
 
 
+class ImageUrl(Body):
+    url: str
+    detail: Literal["auto", "high"] = "auto"
+
+
 class Part(Body):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: ImageUrl | None = None
+
+    @model_validator(mode="after")
+    def _matches_its_type(self) -> Self:
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"a part of this type has {self.type}, and nothing else")
+        return self
 
 
 class CalledFunction(Body):
@@ -117,6 +129,12 @@ class Message(Body):
     tool_call_id: str | None = None
     annotations: tuple[()] = ()
     parsed: Any = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("it has no content")
+        return self
 
 
 class Function(Body):

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -44,14 +45,14 @@ class Runner:
     @asynccontextmanager
     async def running(self, plan: Callable[[], list[Order]]) -> AsyncIterator[tuple[list[Order], AsyncIterator[Delta]]]:
         """Leaving the context ends the work at once, whether it is queued, waiting for a server, or generating."""
-        if self._admitted >= self._config.max_concurrency + self._config.max_queue:
-            raise ApiError("The gateway's queue is full. Try again shortly", status=429, code="rate_limit_exceeded")
         began, loop, news = time.monotonic(), asyncio.get_running_loop(), asyncio.Queue[Delta | Exception]()
+        self._check_room()
+        # A thread cannot be stopped, so planning keeps its place until it ends, even if the caller has left.
+        planning = loop.run_in_executor(None, plan)
         self._admitted += 1
-        try:
-            orders = await asyncio.to_thread(plan)
-        finally:
-            self._admitted -= 1
+        planning.add_done_callback(self._release)
+        orders = await asyncio.shield(planning)
+        self._check_room()  # others may have turned out to be large meanwhile
 
         def work(index: int, session: InferenceSession) -> None:
             try:
@@ -73,8 +74,14 @@ class Runner:
                 job.cancel()
                 session.interrupt()
 
-    def _release(self, _: object) -> None:
+    def _check_room(self) -> None:
+        if self._admitted >= self._config.max_concurrency + self._config.max_queue:
+            raise ApiError("The gateway's queue is full. Try again shortly", status=429, code="rate_limit_exceeded")
+
+    def _release(self, job: asyncio.Future[Any]) -> None:
         self._admitted -= 1
+        if not job.cancelled():
+            job.exception()  # or asyncio would log one that nobody waited for, and it could quote the prompt
 
     async def _collect(
         self, news: asyncio.Queue[Delta | Exception], orders: Sequence[Order], began: float

@@ -86,20 +86,24 @@ class CallReader:
         if self._cutter.found:
             calls, rest = self._read(self._cutter.held)
             if calls:
-                return rest, calls
+                return (self._space + rest if rest and self._has_spoken else rest), calls
         return self._space + self._cutter.held, []
 
     def _read(self, text: str) -> tuple[list[Call], str]:
-        """As many calls as are whole, and what follows them."""
+        """The calls that are whole, and the text around them."""
         filler = re.compile("(?:{}|[\\s,;\\[\\]])*".format("|".join(map(re.escape, self._form.marks))))
-        calls, position = list[Call](), 0
-        while True:
-            position = next(filler.finditer(text, position)).end()
+        calls, rest, position, after_call = list[Call](), "", 0, False
+        while position < len(text):
+            start = next(filler.finditer(text, position)).end()
             try:
-                call, position = self._read_one(text, position)
+                call, position = self._read_one(text, start)
+                calls.append(call)
+                after_call = True
             except (ValueError, KeyError, TypeError, RecursionError):
-                return calls, text[position:]
-            calls.append(call)
+                end = found if (found := text.find(self._form.marks[0], start)) >= 0 else len(text)
+                rest += text[start if after_call else position : end]
+                position, after_call = end, False
+        return calls, rest.rstrip()
 
     def _read_one(self, text: str, position: int) -> tuple[Call, int]:
         value: Any
@@ -108,7 +112,9 @@ class CallReader:
             name = named[1]
         else:
             value, end = json.JSONDecoder().raw_decode(text, position)
-            name, arguments = value["name"], value.get("arguments", value.get("parameters", {}))
+            # Without a mark, only its arguments tell a call from any other JSON with a name in it.
+            absent: Any = None if self._form.bare else {}
+            name, arguments = value["name"], value.get("arguments", value.get("parameters", absent))
         if isinstance(arguments, str):  # some models quote them, as the API does
             arguments = json.loads(arguments)
         if name not in self._names or not isinstance(arguments, dict):

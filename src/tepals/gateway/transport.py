@@ -11,20 +11,21 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tepals.gateway.config import BODY_SECONDS, MAX_BODY_BYTES, MAX_NESTING
+from tepals.gateway.config import BODY_SECONDS, MAX_ITEMS, MAX_NESTING
 from tepals.gateway.errors import ApiError, for_caller
 
 CALLER_LEFT = 499
 _KEEP_ALIVE_SECONDS = 15.0
 
 
-async def read_json(request: Request) -> Any:
+async def read_json(request: Request, max_bytes: int) -> Any:
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for data in request.stream():
-                if len(body := body + data) > MAX_BODY_BYTES:
-                    raise ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
+                body += data
+                if len(body) > max_bytes:
+                    raise ApiError(f"The body is larger than {max_bytes >> 20} MiB", status=413)
     except (TimeoutError, ClientDisconnect):
         raise ApiError(f"The body did not arrive within {BODY_SECONDS:g} s", status=408) from None
     too_deep = ApiError(f"The body is nested more than {MAX_NESTING} deep")
@@ -34,14 +35,24 @@ async def read_json(request: Request) -> Any:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"The body is not valid JSON in UTF-8: {error}") from None
+    items = 0
     for _ in range(MAX_NESTING):
         containers = [
             each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
         ]
         level = [child for children in containers for child in children]
+        items += len(level)
+    if items - _token_ids(parsed) > MAX_ITEMS:
+        raise ApiError(f"The body has more than {MAX_ITEMS:,} values", status=413)
     if any(isinstance(each, dict | list) for each in level):
         raise too_deep
     return parsed
+
+
+def _token_ids(body: Any) -> int:
+    """A prompt's are not counted among the values, as they are checked in bulk."""
+    prompt = body.get("prompt") if isinstance(body, dict) else None
+    return sum(len(each) if isinstance(each, list) else 1 for each in prompt) if isinstance(prompt, list) else 0
 
 
 def json_response(content: Any) -> Response:
@@ -97,6 +108,8 @@ class WhileConnected(Response):
         try:
             await asyncio.wait([responding, watching], return_when=asyncio.FIRST_COMPLETED)
             self._on_end(responding.result() if responding.done() else CALLER_LEFT)
+        except asyncio.CancelledError:
+            pass  # the gateway is stopping, and uvicorn would log a traceback
         finally:
             responding.cancel()
             watching.cancel()

@@ -1,11 +1,20 @@
 """The paged KV cache of one span."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
+
+
+class Near(NamedTuple):
+    """The smaller pool of the blocks that see only a window."""
+
+    pool: "PagePool"
+    window: int
+    blocks: Collection[int]
 
 
 class PagePool:
@@ -15,8 +24,8 @@ class PagePool:
     used therefore cost nothing.
     """
 
-    def __init__(self, pages: int, device: torch.device) -> None:
-        self.pages, self.device = pages, device
+    def __init__(self, pages: int, device: torch.device, near: Near | None = None) -> None:
+        self.pages, self.device, self.near = pages, device, near
         self.attended = torch.ones(pages * PAGE_TOKENS, dtype=torch.bool, device=device)  # False for padding
         self.blocks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each [slots, heads, head size]
 

@@ -1,5 +1,6 @@
 """A model's files, on the Hub or in a folder, and the fingerprint that makes them one model wherever they lie."""
 
+import copy
 import hashlib
 import json
 import re
@@ -16,15 +17,17 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, t
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from tepals.core.errors import CheckpointError
 from tepals.core.text import one_line
-from tepals.model.families import check_servable, family_of
+from tepals.model.anatomy import as_language_model, find_layers, skeleton
 from tepals.model.memo import remembered
 from tepals.model.shelf import Shelf
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_UNUSED = re.compile(r"(model\.)?mtp\.")  # extra layers that guess ahead, which transformers leaves out too
 
 # Settings that cannot change a block's output. Any other difference between two configs makes two models.
 _INERT_SETTING = re.compile(
@@ -76,13 +79,24 @@ class Checkpoint:
         return snapshot[1].replace("--", "/") if snapshot else None
 
     def config(self) -> PreTrainedConfig:
-        family_of(self._json("config.json").get("model_type"))
+        """A copy of the language model's config."""
+        return copy.deepcopy(self._config)
+
+    @cached_property
+    def _config(self) -> PreTrainedConfig:
+        kind = self._json("config.json").get("model_type")
+        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+            raise CheckpointError(
+                f"{self.source} has the type {one_line(repr(kind), 60)}, which this release of transformers lacks. "
+                "Tepals never runs a repository's own code"
+            )
         try:
-            config: PreTrainedConfig = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError, TypeError, hub_errors.StrictDataclassError) as error:
+            config = as_language_model(AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.source} ({kind}) cannot be served: {error}") from None
+        except (OSError, ValueError, TypeError, KeyError, hub_errors.StrictDataclassError) as error:
             raise CheckpointError(f"The config of {self.source} is not valid: {one_line(str(error))}") from None
         config.name_or_path = self.source
-        check_servable(config)
         return config
 
     @cached_property
@@ -103,8 +117,15 @@ class Checkpoint:
 
     def of_blocks(self, keeps: Callable[[int | None], bool]) -> Callable[[str], bool]:
         """A test of tensors' names. `keeps` is asked about each block, and about None for the rest."""
-        in_block = re.compile(rf"(?:^|\.){family_of(self._json('config.json').get('model_type')).layers}\.(\d+)\.")
-        return lambda name: keeps(int(found[1]) if (found := in_block.search(name)) else None)
+        return lambda name: (
+            not _UNUSED.match(name) and keeps(int(found[1]) if (found := self._in_block.match(name)) else None)
+        )
+
+    @cached_property
+    def _in_block(self) -> re.Pattern[str]:
+        """Another tower's layers are named like the blocks, and stay with the client."""
+        layers = find_layers(skeleton(self._config)).rpartition(".")[2]
+        return re.compile(rf"(?!.*(?:vision|visual|audio|image)\w*\.)(?:.*?\.)?{layers}\.(\d+)\.")
 
     def fetch(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
         """Brings shards into `folder`."""

@@ -1,47 +1,61 @@
-"""What differs between model families, as data."""
+"""What differs between model families: the little that is written down, and what `verify.py` finds out."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from msgspec import Struct
 from transformers import PreTrainedConfig
 
-from tepals.core.errors import CheckpointError
-from tepals.core.text import one_line
+# paged: sessions share passes and a pool of pages. session: each has transformers' own cache, and passes of its own.
+# stepwise: the same, but a cache that has begun takes only one token at a time.
+CacheKind = Literal["paged", "session", "stepwise"]
+
+
+class Family(Struct, frozen=True, kw_only=True):
+    """How a model was found to give the same results when split."""
+
+    cache: CacheKind
+    pads: bool  # padded batches do too
+    results: int  # the length of the tuple that a layer returns, or 0 for a tensor
 
 
 @dataclass(frozen=True)
-class Family:
-    """Names of the decoder's parts in transformers."""
-
-    layers: str = "layers"
-    final_norm: str = "norm"
+class Traits:
     fusable: bool = False  # its blocks have the layout that fused.py computes
     ill_conditioned: bool = False  # summing in another order moves float32 logits by more than 1e-3
+    sees_images: bool = False  # they enter as embeddings, so that the blocks need to know nothing of them
 
 
-FAMILIES = {
-    "llama": Family(fusable=True),
-    "gpt2": Family(layers="h", final_norm="ln_f", ill_conditioned=True),
+_TRAITS = {
+    "llama": Traits(fusable=True),
+    "mistral": Traits(fusable=True),
+    "qwen2": Traits(fusable=True),
+    "gpt2": Traits(ill_conditioned=True),
+    "llava": Traits(sees_images=True),
+    "mistral3": Traits(sees_images=True),
 }
 
 
-def family_of(model_type: object) -> Family:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise CheckpointError(
-            f"Models of type {one_line(repr(model_type), 60)} are not supported. These are: {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[model_type]
+def traits_of(config: PreTrainedConfig) -> Traits:
+    return _TRAITS.get(config.model_type, Traits())
 
 
-def check_servable(config: PreTrainedConfig) -> None:
-    """Refuses, by name, the variants of a family that a swarm would compute differently from transformers."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    obstacles = {
-        "pre-quantised weights": getattr(config, "quantization_config", None) is not None,
-        "cross-attention": getattr(config, "add_cross_attention", False),
-        "bidirectional attention": not getattr(config, "is_causal", True),
-        # Its frequencies depend on the longest position in a pass, so sessions would disturb each other.
-        "longrope positions": rope.get("rope_type") == "longrope",
-    }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise CheckpointError(f"{config.name_or_path} has {obstacle}, which Tepals does not support")
+def sliding_blocks(config: PreTrainedConfig) -> tuple[int, frozenset[int]]:
+    """The window, and the blocks that see no further back than that."""
+    text = config.get_text_config(decoder=True)
+    if not isinstance(window := getattr(text, "sliding_window", None), int) or window <= 0:
+        return 0, frozenset()
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    blocks = frozenset(block for block, kind in enumerate(kinds) if kind == "sliding_attention")
+    return (window if blocks else 0), blocks
+
+
+def short_rope_limit(config: PreTrainedConfig) -> int | None:
+    """With longrope, a call that reaches this position rotates all its tokens by other frequencies."""
+    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    return int(rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else None
+
+
+def plain_attention(config: PreTrainedConfig) -> str | None:
+    """transformers' default, None, silently leaves out a cap on attention's scores."""
+    return "eager" if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None) else None

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from tepals.core.blocks import Blocks
+from tepals.model.attention import Scoring
 from tepals.model.kernels import KernelLinear
 from tepals.model.packing import PackedBatch
 from tepals.model.stock import StockBlocks
@@ -43,7 +44,7 @@ class _FusedBlock(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
-        self.block, self.scale, self.head_size = attention.layer_idx, attention.scaling, attention.head_dim
+        self.block, self.scoring, self.head_size = attention.layer_idx, Scoring(attention.scaling), attention.head_dim
         self.heads = [part.out_features // self.head_size for part in (attention.q_proj, attention.k_proj)]
         self.norms = _rms_norm(layer.input_layernorm), _rms_norm(layer.post_attention_layernorm)
         self.qkv, self.out = _stacked(attention.q_proj, attention.k_proj, attention.v_proj), attention.o_proj
@@ -70,7 +71,7 @@ class _FusedBlock(nn.Module):
         rotated.mul_(cos).addcmul_(swapped, sin)
         queries, keys, values = qkv.split_with_sizes((query_heads, key_heads, key_heads), 1)
         keys, values = batch.store(self.block, keys, values)
-        hidden = to_out(batch.attend(queries, keys, values, self.scale)).add_(hidden)
+        hidden = to_out(batch.attend(queries, keys, values, self.scoring)).add_(hidden)
 
         gate, up = to_gate_up(mlp_norm(hidden)).chunk(2, 1)
         return to_down(self.activation(gate).mul_(up)).add_(hidden)

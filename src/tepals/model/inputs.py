@@ -13,7 +13,7 @@ from tepals.core.frames import RawTensor
 from tepals.core.limits import MAX_ROWS
 from tepals.model.codec import decode, encode
 
-_NAMES = ("hidden", "mask", "position_ids", "prompts")
+_NAMES = ("hidden", "mask", "position_ids", "prompts", "far")
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -27,6 +27,7 @@ class Inputs:
     mask: torch.Tensor | None = None  # [rows, length], 0 for padding
     position_ids: torch.Tensor | None = None  # [rows, length]; by default, the positions in the session
     prompts: torch.Tensor | None = None  # [blocks, rows or 1, prefix, hidden size], added before each block
+    far: torch.Tensor | None = None  # [rows, length], 1 if the token's call reached past longrope's short range
 
     @property
     def rows(self) -> int:
@@ -49,6 +50,21 @@ class Inputs:
         """[rows, length]: False for padding."""
         return torch.ones(self.rows, self.length, dtype=torch.bool) if self.mask is None else self.mask != 0
 
+    def is_far(self) -> torch.Tensor:
+        return torch.zeros(self.rows, self.length, dtype=torch.bool) if self.far is None else self.far != 0
+
+    def positions(self, start: int) -> torch.Tensor:
+        """[rows, length], for a step at position `start`."""
+        if self.position_ids is not None:
+            return self.position_ids
+        return torch.arange(start, start + self.length).expand(self.rows, -1)
+
+    def reaching(self, end: int, limit: int | None) -> "Inputs":
+        """As a part of a call whose positions stop before `end`, in a model whose short range has this `limit`."""
+        return (
+            replace(self, far=torch.ones(self.rows, self.length, dtype=torch.uint8)) if limit and end > limit else self
+        )
+
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for name in _NAMES if (tensor := getattr(self, name)) is not None)
@@ -62,6 +78,7 @@ class Inputs:
             None if self.mask is None else self.mask[:, start:end],
             None if self.position_ids is None else self.position_ids[:, start:end],
             None if self.prompts is None or start >= self.prompts.shape[2] else self.prompts[:, :, start:end],
+            None if self.far is None else self.far[:, start:end],
         )
 
     def select(self, rows: torch.Tensor) -> "Inputs":
@@ -70,6 +87,7 @@ class Inputs:
             None if self.mask is None else self.mask[rows],
             None if self.position_ids is None else self.position_ids[rows],
             self.prompts if self.prompts is None or self.prompts.shape[1] == 1 else self.prompts[:, rows],
+            None if self.far is None else self.far[rows],
         )
 
     def for_part(self, part: Blocks, whole: Blocks, hidden: torch.Tensor) -> "Inputs":
@@ -86,7 +104,11 @@ class Inputs:
             )
         if not 0 < self.rows <= max_rows:
             raise InvalidRequestError(f"A batch has {self.rows} rows, but a session holds from 1 to {MAX_ROWS}")
-        for name, tensor, dtype in ("mask", self.mask, torch.uint8), ("position_ids", self.position_ids, torch.int64):
+        for name, tensor, dtype in (
+            ("mask", self.mask, torch.uint8),
+            ("position_ids", self.position_ids, torch.int64),
+            ("far", self.far, torch.uint8),
+        ):
             if tensor is not None and (tensor.shape != hidden.shape[:2] or tensor.dtype != dtype):
                 raise InvalidRequestError(
                     f"The {name} must be {dtype} of shape {list(hidden.shape[:2])}, "

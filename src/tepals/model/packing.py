@@ -1,21 +1,18 @@
 """Packs the steps of many sessions into one sequence, and keeps their attention apart."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.pages import PageTable, pages_for
+from tepals.model.attention import Group, Scoring, attend
 from tepals.model.cache import PagePool
 from tepals.model.inputs import Inputs
 
-PACKED_ATTENTION = "tepals_packed"
 _SHORT_CONTEXT = 64  # contexts up to this long attend together; longer ones, with those within a factor of two
 
 
@@ -28,6 +25,9 @@ class Segment:
     table: PageTable
     copies: Sequence[tuple[int, int]] = ()  # pages to copy first, as (from, to)
     padded: bool = False  # whether the session has ever had padding
+    near: "Segment | None" = None  # the same, as sliding blocks hold it: without the pages that they have let go
+    order: Sequence[int] | None = None  # for a family that is not paged: how to reorder the rows first
+    memory: dict[str, Any] = field(default_factory=dict)  # and where its cache stays between steps
 
     @property
     def end(self) -> int:
@@ -38,17 +38,36 @@ class Segment:
         return self.inputs.length, ((self.end - 1) // _SHORT_CONTEXT).bit_length()
 
 
-class _Group(NamedTuple):
-    """Rows that attend in one call, each with `length` new tokens and a context padded to `context`."""
-
-    rows: int
-    length: int
-    context: int
-    mask: torch.Tensor | None
-
-
 def _join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+class _Layout:
+    """Where a pass writes and reads in one pool, and which rows attend together."""
+
+    def __init__(self, segments: Sequence[Segment], pool: PagePool, dtype: torch.dtype, window: int = 0) -> None:
+        self.pool, self.window, self._dtype, self._device = pool, window, dtype, pool.device
+        self.writes = torch.tensor([slot for segment in segments for slot in _written_slots(segment)]).to(self._device)
+        pool.copy_pages([copy for segment in segments for copy in segment.copies])
+        attended = _join([part.inputs.attended().flatten() for part in segments])
+        pool.attended.index_copy_(0, self.writes, attended.to(self._device))
+        classes = [list(group) for _, group in itertools.groupby(segments, lambda part: part.shape_class)]
+        self.reads = _contiguous(segments) or _join([_read_slots(members) for members in classes]).to(self._device)
+        self.groups = [self._group(members) for members in classes]
+
+    def _group(self, members: Sequence[Segment]) -> Group:
+        rows, length = sum(len(member.table) for member in members), members[0].inputs.length
+        context = max(member.end for member in members)
+        padded, slides = any(member.padded for member in members), 0 < self.window < context
+        if length == 1 and not (padded or slides) and all(member.end == context for member in members):
+            return Group(rows, length, context, None)
+        behind = _positions(members)[:, :, None] - torch.arange(context)
+        visible = ((behind >= 0) & (behind < self.window) if slides else behind >= 0).to(self._device)
+        if padded:
+            visible = visible & self.pool.attended[_read_slots(members).to(self._device)].view(rows, 1, context)
+        # An additive mask is what attention works with; made here, it is not converted again in every block.
+        mask = torch.zeros(visible.shape, dtype=self._dtype, device=self._device).masked_fill_(~visible, -torch.inf)
+        return Group(rows, length, context, mask[:, None])
 
 
 class PackedBatch:
@@ -58,23 +77,30 @@ class PackedBatch:
     """
 
     def __init__(self, segments: Sequence[Segment], pool: PagePool, dtype: torch.dtype) -> None:
-        self._pool, self._dtype, self._device = pool, dtype, pool.device
         self._order = sorted(range(len(segments)), key=lambda index: segments[index].shape_class)
-        self._segments = [segments[index] for index in self._order]
-        self._sizes = [segment.inputs.rows * segment.inputs.length for segment in self._segments]
-        self.hidden = _join([part.inputs.hidden.flatten(0, 1).to(dtype) for part in self._segments]).to(self._device)
-        self.position_ids = _join([_position_ids(part) for part in self._segments]).to(self._device)[None]
+        self._segments = parts = [segments[index] for index in self._order]
+        self._sizes = [segment.inputs.rows * segment.inputs.length for segment in parts]
+        self.hidden = _join([part.inputs.hidden.flatten(0, 1).to(dtype) for part in parts]).to(pool.device)
+        self.position_ids = _join([part.inputs.positions(part.position).flatten() for part in parts]).to(pool.device)[
+            None
+        ]
         self.has_prompts = any(segment.inputs.prompts is not None for segment in segments)
+        self._layout = self._full = self._near = _Layout(parts, pool, dtype)
+        self._sliding: Collection[int] = ()
+        if pool.near is not None:
+            self._sliding = pool.near.blocks
+            self._near = _Layout([part.near or part for part in parts], pool.near.pool, dtype, pool.near.window)
 
-        writes = [slot for segment in self._segments for slot in _written_slots(segment)]
-        self._writes = torch.tensor(writes).to(self._device)
-        pool.copy_pages([copy for segment in segments for copy in segment.copies])
-        attended = _join([part.inputs.attended().flatten() for part in self._segments])
-        pool.attended.index_copy_(0, self._writes, attended.to(self._device))
+    @property
+    def window(self) -> int:
+        """That of the block that has just stored its states, or 0."""
+        return self._layout.window
 
-        classes = [list(group) for _, group in itertools.groupby(self._segments, lambda part: part.shape_class)]
-        self._reads = _contiguous(segments) or _join([_read_slots(members) for members in classes]).to(self._device)
-        self._groups = [self._group(members) for members in classes]
+    def far(self) -> torch.Tensor | None:
+        inputs = [segment.inputs for segment in self._segments]
+        if all(each.far is None for each in inputs):
+            return None
+        return _join([each.is_far().flatten() for each in inputs]).to(self.hidden.device)[None]
 
     def unpack(self, hidden: torch.Tensor) -> list[torch.Tensor]:
         """Each segment's part of `hidden`, in the order in which they were given."""
@@ -93,21 +119,25 @@ class PackedBatch:
 
     def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Writes the new tokens' states, and returns every row's context. All are [tokens, heads, head size]."""
-        all_keys, all_values = self._pool.of_block(block, keys, values)
-        all_keys.index_copy_(0, self._writes, keys)
-        all_values.index_copy_(0, self._writes, values)
-        if isinstance(self._reads, slice):
-            return all_keys[self._reads], all_values[self._reads]
-        return all_keys.index_select(0, self._reads), all_values.index_select(0, self._reads)
+        self._layout = layout = self._near if block in self._sliding else self._full
+        all_keys, all_values = layout.pool.of_block(block, keys, values)
+        all_keys.index_copy_(0, layout.writes, keys)
+        all_values.index_copy_(0, layout.writes, values)
+        if isinstance(layout.reads, slice):
+            return all_keys[layout.reads], all_values[layout.reads]
+        return all_keys.index_select(0, layout.reads), all_values.index_select(0, layout.reads)
 
-    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
         """Attention over the contexts that `store` returned. The result is [tokens, heads * head size]."""
-        if len(self._groups) == 1:
-            return _attend(self._groups[0], queries, keys, values, scale)
-        tokens = [group.rows * group.length for group in self._groups]
-        slots = [group.rows * group.context for group in self._groups]
-        parts = zip(self._groups, queries.split(tokens), keys.split(slots), values.split(slots), strict=True)
-        return torch.cat([_attend(*part, scale) for part in parts])
+        groups = self._layout.groups
+        if len(groups) == 1:
+            return attend(groups[0], queries, keys, values, scoring)
+        tokens, slots = (
+            [group.rows * group.length for group in groups],
+            [group.rows * group.context for group in groups],
+        )
+        parts = zip(groups, queries.split(tokens), keys.split(slots), values.split(slots), strict=True)
+        return torch.cat([attend(*part, scoring) for part in parts])
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *_: Any, **__: Any
@@ -116,31 +146,11 @@ class PackedBatch:
         keys, values = self.store(layer_idx, keys[0].transpose(0, 1), values[0].transpose(0, 1))
         return keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
 
-    def _group(self, members: Sequence[Segment]) -> _Group:
-        rows, length = sum(len(member.table) for member in members), members[0].inputs.length
-        context = max(member.end for member in members)
-        padded = any(member.padded for member in members)
-        if length == 1 and not padded and all(member.end == context for member in members):
-            return _Group(rows, length, context, None)
-        visible = (torch.arange(context) <= _positions(members)[:, :, None]).to(self._device)
-        if padded:
-            visible = visible & self._pool.attended[_read_slots(members).to(self._device)].view(rows, 1, context)
-        # An additive mask is what attention works with; made here, it is not converted again in every block.
-        mask = torch.zeros(visible.shape, dtype=self._dtype, device=self._device).masked_fill_(~visible, -torch.inf)
-        return _Group(rows, length, context, mask[:, None])
-
 
 def _positions(members: Sequence[Segment]) -> torch.Tensor:
     """[rows, length]: where the new tokens go in their sessions."""
     starts = [[member.position] for member in members for _ in member.table]
     return torch.tensor(starts) + torch.arange(members[0].inputs.length)
-
-
-def _position_ids(segment: Segment) -> torch.Tensor:
-    given = segment.inputs.position_ids
-    return (
-        torch.tensor([*range(segment.position, segment.end)] * len(segment.table)) if given is None else given.flatten()
-    )
 
 
 def _written_slots(segment: Segment) -> list[int]:
@@ -166,38 +176,3 @@ def _contiguous(segments: Sequence[Segment]) -> slice | None:
     if pages != list(range(pages[0], pages[0] + len(pages))):
         return None
     return slice(pages[0] * PAGE_TOKENS, pages[0] * PAGE_TOKENS + segments[0].end)
-
-
-def _attend(
-    group: _Group, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
-) -> torch.Tensor:
-    rows, length, context, mask = group
-    heads, size = keys.shape[1:]
-    keys = keys.view(rows, context, heads, size).transpose(1, 2)
-    values = values.view(rows, context, heads, -1).transpose(1, 2)
-    if length == 1:
-        # The query heads that share a key head stand in for positions, so each key is read once.
-        mixed = scaled_dot_product_attention(queries.view(rows, heads, -1, size), keys, values, mask, scale=scale)
-        return mixed.reshape(rows, -1)
-    queries = queries.view(rows, length, -1, size).transpose(1, 2)
-    mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
-    return mixed.transpose(1, 2).reshape(rows * length, -1)
-
-
-def _packed_attention(
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    *,
-    scaling: float,
-    packed_batch: PackedBatch,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return packed_batch.attend(query, key, value, scaling).view(1, *query.shape[:2], -1), None
-
-
-# transformers builds no mask for an attention function that it does not know.
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.model.extras import import_extra
+from tepals.model.families import Family
 from tepals.model.packing import PackedBatch
 from tepals.model.stock import StockBlocks
 
@@ -24,12 +25,13 @@ def _library(module: str = "tensor_parallel") -> Any:
         return import_extra(module, "parallel")
 
 
-def check_splittable(config: PreTrainedConfig, shards: int) -> None:
-    if not config.base_model_tp_plan:
+def check_splittable(config: PreTrainedConfig, family: Family, shards: int) -> None:
+    config = config.get_text_config(decoder=True)
+    if not config.base_model_tp_plan or family.cache != "paged":
         raise InvalidRequestError(f"transformers cannot split {config.model_type}. Drop --tensor_parallel_devices")
-    if config.num_key_value_heads % shards:
+    if (heads := getattr(config, "num_key_value_heads", config.num_attention_heads)) % shards:
         raise InvalidRequestError(
-            f"The model's {config.num_key_value_heads} key heads cannot be split over {shards} devices. "
+            f"The model's {heads} key heads cannot be split over {shards} devices. "
             "Give --tensor_parallel_devices a number of devices that divides them"
         )
     _library()

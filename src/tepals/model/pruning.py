@@ -1,25 +1,20 @@
-"""Loads part of a stock transformers model, and runs its decoder with other layers in place of its own."""
+"""Loads part of a stock transformers model."""
 
-import copy
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import logging as transformers_logging
 
 from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.model.anatomy import building
 from tepals.model.checkpoint import Checkpoint
-from tepals.model.families import family_of
+from tepals.model.families import plain_attention
+from tepals.model.prequantized import for_loading
 
 Model = TypeVar("Model", bound=PreTrainedModel)
-Layer = Callable[..., torch.Tensor]
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_LOADING = threading.Lock()  # transformers changes global settings while it builds a model
 
 
 def resolve_dtype(wanted: torch.dtype | str | None, config: PreTrainedConfig) -> torch.dtype:
@@ -40,12 +35,13 @@ def load_pruned(
 ) -> Model:
     """Fills a class that has dropped some parts. `keeps` is asked about each block, and about None for the rest."""
     tensors = checkpoint.tensors(checkpoint.of_blocks(keeps))
-    with _LOADING, _quietly():
+    with building():
         loaded: Any = pruned_class.from_pretrained(
             None,
-            config=config,
+            config=for_loading(config, tensors),
             state_dict=tensors,
             dtype=dtype,
+            attn_implementation=plain_attention(config),
             use_kernels=False,  # they would be fetched from the Hub, and run
             ignore_mismatched_sizes=True,
             output_loading_info=True,
@@ -60,23 +56,3 @@ def load_pruned(
     model.config.name_or_path = model.name_or_path = checkpoint.source
     model.requires_grad_(False)
     return model
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A pruned model leaves tensors unused on purpose, so the stock report would only alarm."""
-    verbosity = transformers_logging.get_verbosity()
-    hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
-    transformers_logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        transformers_logging.set_tqdm_hook(hook)
-
-
-def with_layers(decoder: nn.Module, layers: Sequence[Layer]) -> Any:
-    """A shallow twin of `decoder` whose forward calls `layers`. The original is untouched, so threads can share it."""
-    twin: Any = copy.copy(decoder)
-    vars(twin)[family_of(twin.config.model_type).layers] = layers
-    return twin

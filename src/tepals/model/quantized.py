@@ -33,7 +33,7 @@ def bitsandbytes() -> Any:
 class _Quantized(Kernel):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         # A row must hold whole groups. Some products refuse one that does not, and bitsandbytes' can misread it.
-        self._padding = (0, -weight.shape[1] % _GROUP)
+        self._inputs, self._padding = weight.shape[1], (0, -weight.shape[1] % _GROUP)
         super().__init__(self._padded(weight), bias)
 
     def _padded(self, rows: torch.Tensor) -> torch.Tensor:
@@ -43,7 +43,12 @@ class _Quantized(Kernel):
         raise NotImplementedError
 
     def unpack(self) -> torch.Tensor:
-        raise NotImplementedError("a quantised matrix serves inference only")
+        """For the few layers that read a matrix instead of calling it."""
+        return (
+            self._product(self._padded(torch.eye(self._inputs, dtype=self.dtype, device=self.device)))
+            .t()
+            .to(self.dtype)
+        )
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         product = self._product(self._padded(states.flatten(0, -2))).to(self.dtype).view(*states.shape[:-1], -1)

@@ -1,5 +1,6 @@
 """How many blocks, and how much cache, there is room for. It needs only the config, so nothing is downloaded first."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,11 +9,14 @@ from typing import Any, Self
 
 import psutil
 import torch
-from transformers import MODEL_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import CAPPED_QUEUED_BYTES
-from tepals.model.families import family_of
+from tepals.core.pages import near_tokens
+from tepals.model.anatomy import find_layers, skeleton
+from tepals.model.families import sliding_blocks
+from tepals.model.tuning import linear_places
 
 USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
 
@@ -26,14 +30,23 @@ _GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _layers(config: PreTrainedConfig) -> Any:
-    stock: Any = MODEL_MAPPING[type(config)]
-    with torch.device("meta"):
-        return getattr(stock(config), family_of(config.model_type).layers)
+    model = skeleton(config)
+    return model.get_submodule(find_layers(model))
+
+
+def _cached_values(config: PreTrainedConfig) -> int:
+    """For one token in one block. A recurrent block is counted as if it attended, which leaves room for its state."""
+    text = config.get_text_config(decoder=True)
+    if latent := getattr(text, "kv_lora_rank", None):
+        return int(latent + text.qk_rope_head_dim)
+    heads = getattr(text, "num_attention_heads", None) or 1
+    size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return int(2 * (getattr(text, "num_key_value_heads", None) or heads) * size)
 
 
 def widest_output(config: PreTrainedConfig) -> int:
     """The bytes of the largest activation that one token makes, in float32."""
-    return 4 * int(max(max(parameter.shape) for parameter in _layers(config).parameters()))
+    return 4 * int(max(max(parameter.shape, default=1) for parameter in _layers(config).parameters()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,18 +58,26 @@ class BlockSize:
     cache_token: int
     working: int  # a full pass's activations
     load_copies: int = 2  # the file and a kernel's layout; quantising makes scaled copies too
+    quantizable: float = 1.0  # the share of its weights that are plain matrices, as fused experts are not
+    window: int = 0
+    full_share: float = 1.0  # of the blocks, those that keep every token
 
     @classmethod
     def of(cls, config: PreTrainedConfig, dtype: torch.dtype, quant_type: str = "none", pass_tokens: int = 0) -> Self:
-        weights = max(sum(parameter.numel() for parameter in layer.parameters()) for layer in _layers(config))
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        layer = max(_layers(config), key=lambda layer: sum(each.numel() for each in layer.parameters()))
+        weights = sum(parameter.numel() for parameter in layer.parameters())
+        matrices = sum(getattr(*place).weight.numel() for place in linear_places(layer))
+        window, sliding = sliding_blocks(config)
         return cls(
             weights=weights * dtype.itemsize,
-            stored=round(weights * _QUANTIZED_BYTES.get(quant_type, dtype.itemsize)),
-            cache_token=2 * heads * head_size * dtype.itemsize,
+            stored=round(matrices * _QUANTIZED_BYTES.get(quant_type, dtype.itemsize))
+            + (weights - matrices) * dtype.itemsize,
+            cache_token=_cached_values(config) * dtype.itemsize,
             working=_LIVE_ACTIVATIONS * pass_tokens * widest_output(config),
             load_copies=4 if quant_type in _QUANTIZED_BYTES else 2,
+            quantizable=matrices / weights,
+            window=window,
+            full_share=1 - len(sliding) / config.num_hidden_layers,
         )
 
     @property
@@ -69,7 +90,9 @@ class BlockSize:
         loading = self.load_copies * min(blocks, self.loaded_together) * self.weights + _RACE_BYTES
         # A pass gathers one block's contexts, padded up to double. A step has an input, an output and a frame.
         serving = 3 * cache + self.working + 3 * CAPPED_QUEUED_BYTES
-        return blocks * (self.stored + cache) + max(loading, serving)
+        full = min(blocks, math.ceil(blocks * self.full_share) + (self.full_share > 0))  # wherever the span lies
+        caches = full * cache + (blocks - full) * self.cache_token * near_tokens(cache_tokens, self.window)
+        return blocks * self.stored + caches + max(loading, serving)
 
 
 def room_on(device: torch.device, max_memory: int | None) -> int:

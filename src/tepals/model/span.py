@@ -10,13 +10,15 @@ from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.pages import pages_for
+from tepals.core.pages import near_tokens, pages_for
 from tepals.core.text import one_line
-from tepals.model.cache import PagePool
+from tepals.model.cache import Near, PagePool
+from tepals.model.families import Family, sliding_blocks
 from tepals.model.fused import FusedBlocks
 from tepals.model.packing import PackedBatch, Segment
 from tepals.model.parallel import ParallelBlocks
 from tepals.model.stock import StockBlocks
+from tepals.model.unpacked import run_alone
 
 Stack = StockBlocks | FusedBlocks | ParallelBlocks
 _STACK_NAMES = {StockBlocks: "stock", FusedBlocks: "fused", ParallelBlocks: "parallel"}
@@ -33,14 +35,17 @@ class SpanSettings:
 
 
 class Span:
-    def __init__(self, config: PreTrainedConfig, settings: SpanSettings, stack: Stack, kernels: Counter[str]) -> None:
-        self.config, self.settings, self.stack, self.kernels = config, settings, stack, kernels
+    def __init__(
+        self, config: PreTrainedConfig, settings: SpanSettings, family: Family, stack: Stack, kernels: Counter[str]
+    ) -> None:
+        self.config, self.settings, self.family, self.stack, self.kernels = config, settings, family, stack, kernels
         self.resize_cache(settings.cache_tokens)
 
     @property
     def path(self) -> str:
         """How it computes, in words."""
-        return f"{_STACK_NAMES[type(self.stack)]} layers on {' and '.join(sorted(self.kernels)) or 'plain'} kernels"
+        layers = f"{_STACK_NAMES[type(self.stack)]} layers on {' and '.join(sorted(self.kernels)) or 'plain'} kernels"
+        return layers if self.family.cache == "paged" else f"{layers}, a session at a time"
 
     @property
     def held(self) -> list[nn.ModuleDict]:
@@ -50,7 +55,18 @@ class Span:
     def resize_cache(self, tokens: int) -> None:
         """Starts an empty cache. The first pass allocates it."""
         self.settings = replace(self.settings, cache_tokens=tokens)
-        self.pools = [PagePool(pages_for(tokens), device) for device in self.settings.devices]
+        window, sliding = sliding_blocks(self.config)
+        near_pages = pages_for(near_tokens(tokens, window))
+        self.pools = [
+            PagePool(
+                pages_for(tokens),
+                device,
+                Near(PagePool(near_pages, device), window, sliding)
+                if window and self.family.cache == "paged"
+                else None,
+            )
+            for device in self.settings.devices
+        ]
 
     def absorb(self, other: "Span") -> None:
         """Takes the blocks of a span that was built the same way."""
@@ -60,16 +76,20 @@ class Span:
 
     def keep_only(self, blocks: Collection[int]) -> None:
         """Frees the cache, and every other block."""
-        for pool, held in zip(self.pools, self.held, strict=True):
-            pool.blocks.clear()
+        self.pools.clear()
+        for held in self.held:
             for name in set(held) - set(map(str, blocks)):
                 del held[name]
 
     @torch.inference_mode()
     def run(self, segments: Sequence[Segment], blocks: Blocks) -> list[torch.Tensor]:
         """One pass. Each output is on the CPU, in the dtype of its input."""
-        batches = [PackedBatch(segments, pool, self.settings.dtype) for pool in self.pools]
-        outputs = batches[0].unpack(self.stack(*batches, blocks=blocks).cpu())
+        if self.family.cache != "paged" and isinstance(self.stack, StockBlocks):
+            how = blocks, self.settings.devices[0], self.settings.dtype, self.family.cache == "stepwise"
+            outputs = [run_alone(self.stack, segment, *how).cpu() for segment in segments]
+        else:
+            batches = [PackedBatch(segments, pool, self.settings.dtype) for pool in self.pools]
+            outputs = batches[0].unpack(self.stack(*batches, blocks=blocks).cpu())
         return [output.to(segment.inputs.hidden.dtype) for segment, output in zip(segments, outputs, strict=True)]
 
 

@@ -1,80 +1,135 @@
 """A span as transformers' own layers, run by the decoder's own forward. This is how every family works."""
 
+import copy
+import inspect
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
+from tepals.model.anatomy import as_result, find_layers, language_model_class, parent_of, with_layers
+from tepals.model.attention import PACKED_ATTENTION, attending_by
 from tepals.model.checkpoint import Checkpoint
-from tepals.model.families import family_of
-from tepals.model.packing import PACKED_ATTENTION, PackedBatch
-from tepals.model.pruning import load_pruned, with_layers
+from tepals.model.families import Family, short_rope_limit
+from tepals.model.packing import PackedBatch
+from tepals.model.pruning import load_pruned
+
+Prompter = Callable[[torch.Tensor, int], torch.Tensor]  # adds the prompts for a pass's nth block
 
 
-class _Absent(nn.Module):
+class Absent(nn.Module):
     """Stands in for a part that someone else holds. What it returns broadcasts with anything, and is never used."""
 
-    def forward(self, given: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return given if given.is_floating_point() else given.new_zeros((*given.shape, 1), dtype=torch.float32)
+    def forward(self, given: Any = None, *_: Any, **__: Any) -> torch.Tensor:
+        return given if isinstance(given, torch.Tensor) and given.ndim == 3 else torch.zeros(())
+
+
+def _weighty_siblings(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
+    """Every part with weights that is not on the way to the blocks."""
+    for step in path.split("."):
+        for name, part in list(model._modules.items()):
+            if name != step and part is not None and any(True for _ in part.parameters()):
+                yield model, name
+        model = getattr(model, step)
 
 
 class StockBlocks(nn.Module):
-    def __init__(self, decoder: Any, span: Blocks) -> None:
+    def __init__(self, model: Any, path: str, span: Blocks, family: Family) -> None:
+        """Takes the span's layers, and a copy of their decoder that has no weights of its own."""
         super().__init__()
-        name = family_of(decoder.config.model_type).layers
-        self.held = nn.ModuleDict({str(block): getattr(decoder, name)[block] for block in span.indices})
-        setattr(decoder, name, nn.ModuleList())
-        self.decoder = decoder
+        layers, self._name, self._family = model.get_submodule(path), path.rpartition(".")[2], family
+        self._count = len(layers)
+        self.held = nn.ModuleDict({str(block): layers[block] for block in span.indices})
+        self.decoder = decoder = copy.copy(parent_of(model, path))
+        decoder._modules = decoder._modules | {name: Absent() for _, name in _weighty_siblings(decoder, self._name)}
+        decoder._modules[self._name] = nn.ModuleList()
+        self._takes_positions = "position_ids" in inspect.signature(decoder.forward).parameters
+        self._plain_attention = decoder.config._attn_implementation
+        self._use_own_attention()
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, config: PreTrainedConfig, span: Blocks, dtype: torch.dtype) -> "StockBlocks":
-        stock: Any = MODEL_MAPPING[type(config)]
-        family = family_of(config.model_type)
+    def load(
+        cls, checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, span: Blocks, dtype: torch.dtype
+    ) -> "StockBlocks":
+        stock, paths = language_model_class(config), []
 
-        def prune(decoder: Any, config: PreTrainedConfig) -> None:
-            stock.__init__(decoder, config)
-            for name, part in decoder.named_children():
-                if name != family.layers and any(True for _ in part.parameters()):
-                    setattr(decoder, name, _Absent())
-            layers = getattr(decoder, family.layers)
+        def prune(model: Any, config: PreTrainedConfig) -> None:
+            stock.__init__(model, config)
+            paths.append(find_layers(model))
+            for parent, name in _weighty_siblings(model, paths[0]):
+                setattr(parent, name, Absent())
+            layers = model.get_submodule(paths[0])
             for block in set(range(len(layers))) - set(span.indices):
-                layers[block] = _Absent()
+                layers[block] = Absent()
+            for part in model.modules():
+                vars(part).get("all_tied_weights_keys", {}).clear()
 
         pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
-        return cls(load_pruned(pruned, checkpoint, config, dtype, lambda block: block in span.indices), span)
+        model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block in span.indices)
+        return cls(model, paths[0], span, family)
+
+    def use_plain_attention(self) -> None:
+        self.decoder.config._attn_implementation = self._plain_attention
+
+    def _use_own_attention(self) -> None:
+        if self._family.cache == "paged":
+            self.decoder.config._attn_implementation = PACKED_ATTENTION
 
     def reference(self, hidden: torch.Tensor, blocks: Blocks) -> torch.Tensor:
         """Whole sequences through transformers' own attention, with no cache: what faster paths are checked against."""
-        self.decoder.set_attn_implementation("sdpa")
+        self.use_plain_attention()
         mask = torch.ones(hidden.shape[:2], dtype=torch.long, device=hidden.device)
         try:
-            return self._run(hidden, blocks, None, attention_mask=mask, use_cache=False)
+            return self.run(hidden, blocks, mask.cumsum(1) - 1, None, attention_mask=mask, use_cache=False)[0]
         finally:
-            self.decoder.set_attn_implementation(PACKED_ATTENTION)
+            self._use_own_attention()
 
     def forward(self, batch: PackedBatch, blocks: Blocks) -> torch.Tensor:
-        arguments = {"position_ids": batch.position_ids, "cache": batch, "use_cache": True, "packed_batch": batch}
-        return self._run(batch.hidden[None], blocks, batch, **arguments)[0]
+        with attending_by(batch):
+            given = batch.hidden[None], blocks, batch.position_ids, batch.far(), batch.prompted
+            return self.run(*given, cache=batch, use_cache=True)[0][0]
 
-    def _run(self, hidden: torch.Tensor, blocks: Blocks, batch: PackedBatch | None, **arguments: Any) -> torch.Tensor:
+    def run(
+        self,
+        hidden: torch.Tensor,
+        blocks: Blocks,
+        position_ids: torch.Tensor,
+        far: torch.Tensor | None,
+        prompted: Prompter = lambda hidden, _: hidden,
+        **arguments: Any,
+    ) -> tuple[torch.Tensor, Any]:
         """The decoder prepares each layer's arguments, but the states pass from layer to layer behind its back.
 
         So whatever it does to embeddings before the first layer, or to the result after the last, needs no undoing.
+        Returns the states, and the decoder's own output.
         """
+        results = self._family.results
 
-        def run_layer(block: int, passed: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        def run_layer(block: int, passed: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             nonlocal hidden
             if blocks.start <= block < blocks.end:
-                hidden = self.held[str(block)](
-                    batch.prompted(hidden, block - blocks.start) if batch else hidden, *args, **kwargs
-                )
-            return passed
+                output = self.held[str(block)](prompted(hidden, block - blocks.start), *args, **kwargs)
+                hidden = output[0] if results else output
+            return as_result(passed, results)
 
-        twin = with_layers(
-            self.decoder, [partial(run_layer, block) for block in range(self.decoder.config.num_hidden_layers)]
-        )
-        twin.forward(inputs_embeds=hidden, **arguments)
-        return hidden
+        twin = with_layers(self.decoder, self._name, [partial(run_layer, block) for block in range(self._count)])
+        if limit := short_rope_limit(self.decoder.config):
+            vars(twin)["rotary_emb"] = partial(_longrope, self.decoder.rotary_emb, limit, far)
+        if self._takes_positions:
+            arguments["position_ids"] = position_ids
+        output = twin.forward(inputs_embeds=hidden.clone(), **arguments)  # some decoders add to it in place
+        return hidden, output
+
+
+def _longrope(
+    stock: nn.Module, limit: int, far: torch.Tensor | None, hidden: torch.Tensor, position_ids: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The stock module goes by the furthest position in a pass. Here each token goes by that of its own call."""
+    far = position_ids >= limit if far is None else far | (position_ids >= limit)
+    near_tables = stock(hidden, position_ids.clamp(max=limit - 1))
+    far_tables = stock(hidden, nn.functional.pad(position_ids, (0, 1), value=limit))
+    return tuple(torch.where(far[..., None], a[:, :-1], b) for a, b in zip(far_tables, near_tables, strict=True))

@@ -43,7 +43,8 @@ def tune(
 ) -> Counter[str]:
     """Moves the linear layers inside `module` to the fastest of `rivals`. Returns how many run on each."""
     entrants = {kernel.name: kernel for kernel in rivals}
-    places = list(_places(module))
+    if not (places := list(linear_places(module))):
+        return Counter()
     first = _matrix(getattr(*places[0])).weight
     question = [
         *("kernel", model, list(first.shape), str(first.dtype), list(entrants), list(workload.items())),
@@ -72,9 +73,12 @@ def release_memory() -> None:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
-def _places(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+def linear_places(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Where the plain matrices are. A router stays as it is, since it is small and its rounding picks experts."""
     for parent in module.modules():
-        yield from ((parent, name) for name, child in parent.named_children() if type(child) in (nn.Linear, Conv1D))
+        for name, child in parent.named_children():
+            if type(child).__name__ in ("Linear", "Conv1D", "FalconLinear") and name not in ("gate", "router"):
+                yield parent, name
 
 
 def _matrix(layer: nn.Linear | Conv1D) -> _Matrix:

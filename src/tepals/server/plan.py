@@ -13,15 +13,18 @@ from tepals.core.scheduler import MAX_DECODE_ROWS
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.loading import load_span
 from tepals.model.parallel import check_splittable
+from tepals.model.prequantized import check_libraries, stays_quantized
 from tepals.model.pruning import resolve_dtype
 from tepals.model.quantized import bitsandbytes
 from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, fit, room_on, widest_output
 from tepals.model.span import Span, SpanSettings, resolve_device
+from tepals.model.verify import family_of
 from tepals.model.warm_up import used_on, warm_up
 from tepals.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)
 
+_NEARLY_ALL = 0.9
 _MOST_CACHE_TOKENS = 1 << 17
 
 
@@ -35,9 +38,14 @@ class Plan:
 
 def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
     devices = tuple(map(resolve_device, config.tensor_parallel_devices or [config.device]))
-    model = checkpoint.config()
+    model, family = checkpoint.config(), family_of(checkpoint)
     if len(devices) > 1:
-        check_splittable(model, len(devices))
+        check_splittable(model, family, len(devices))
+    check_libraries(model)
+    if stays_quantized(model) and (config.quant_type != "none" or len(devices) > 1):
+        raise InvalidRequestError(
+            f"{checkpoint.name} is quantised already. Drop --quant_type and --tensor_parallel_devices"
+        )
     if config.quant_type != "none":
         bitsandbytes()
     count = _wanted_blocks(config, Blocks(0, model.num_hidden_layers), checkpoint.name)
@@ -57,6 +65,10 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
         with suppress(InvalidRequestError):
             fit(size_in(torch.float32), measure_room(), 0, count or model.num_hidden_layers, cache_tokens)
             dtype = torch.float32
+    if config.quant_type != "none" and (share := size_in(dtype).quantizable) < _NEARLY_ALL:
+        logger.warning(
+            "Only %.0f%% of a block is quantised: fused experts stay in %s, and are counted so", 100 * share, dtype
+        )
     room = None
     if count is None or config.max_memory is not None:
         room = measure_room()

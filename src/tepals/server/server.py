@@ -17,10 +17,10 @@ import psutil
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError
-from tepals.core.pages import PageLedger, pages_for
+from tepals.core.pages import PageLedger
 from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONLINE, ServerRecord
 from tepals.core.retry import doubling
-from tepals.core.scheduler import Scheduler
+from tepals.core.scheduler import Scheduler, Window
 from tepals.core.text import one_line
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.loading import load_span
@@ -160,7 +160,9 @@ class Server:
         logger.info("Loading blocks %s in %s on %s", blocks, _name(settings.dtype), devices)
         if previous is None:
             span = await self._off_loop(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
-            self._sessions.scheduler.ledger = PageLedger(pages_for(span.settings.cache_tokens))
+            scheduler, pool = self._sessions.scheduler, span.pools[0]
+            scheduler.ledger = PageLedger(pool.pages)
+            scheduler.window = pool.near and Window(pool.near.window, PageLedger(pool.near.pool.pages))
         else:
             span = await self._off_loop(lambda: load_span(self._checkpoint, settings, previous))
         self._worker = Worker(span, self._sessions, self._compute, self._config.stall_timeout)

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -54,6 +55,7 @@ class _Owner:
     opened_at: float
     padded: bool = False
     queued_bytes: int = 0
+    memory: dict[str, Any] = field(default_factory=dict)
 
 
 class Sessions:
@@ -122,7 +124,7 @@ class Sessions:
         for session, reason in turn.invalid:
             self.refuse(session, Fault.INVALID, reason)
         for session in turn.evicted:
-            self.refuse(session, Fault.EVICTED, "its pages were needed for another session")
+            self.refuse(session, Fault.EVICTED, "its pages were needed for another session, or have slid away")
         for session in turn.queued:
             if owner := self._owners.get(session):
                 owner.link.send(Queued(session.key))
@@ -167,7 +169,13 @@ class Sessions:
         # The table is copied, since the session may close while the compute thread reads it.
         table = [list(row) for row in share.session.table]
         inputs = job.payload.inputs.between(share.start, share.end)
-        return Segment(inputs, job.position + share.start, table, job.copies or (), owner.padded)
+        position, order = job.position + share.start, None if share.start else job.order
+        segment = Segment(inputs, position, table, job.copies or (), owner.padded, order=order, memory=owner.memory)
+        if self.scheduler.window is None:
+            return segment
+        table = [list(row) for row in share.session.near_table]
+        near = replace(segment, position=position - share.session.near_start, table=table, copies=job.near_copies)
+        return replace(segment, near=near)
 
     def _on_frame(self, link: Link, frame: Frame) -> None:
         message = frame.message

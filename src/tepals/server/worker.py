@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import torch
 
+from tepals.core.errors import ForgottenError
 from tepals.core.messages import Fault
 from tepals.core.scheduler import Share
 from tepals.model.packing import Segment
@@ -44,9 +45,16 @@ class Worker:
                 self.queue_seconds = 0.0
 
     async def _run_pass(self, planned: Sequence[tuple[Share[Request], Segment]]) -> None:
+        if len(planned) > 1 and self._span.family.cache != "paged":
+            for member in planned:
+                await self._run_pass([member])
+            return
         shares, segments = zip(*planned, strict=True)
         try:
             outputs = await self._watched(segments, shares[0])
+        except ForgottenError as error:
+            self._sessions.refuse(shares[0].session, Fault.EVICTED, str(error))
+            return
         except Exception as error:
             if len(planned) > 1:
                 # A pass only writes at its own positions, so running a member again is harmless.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tepals.client.text.completion import Completer, Task
-from tepals.client.text.prompts import chat_prompt, text_prompt
+from tepals.client.text.prompts import can_chat, chat_prompt, text_prompt
 from tepals.client.text.sampling import Sampling
 from tepals.core.errors import InvalidRequestError
 from tepals.core.routing import RemoteSpan
@@ -35,8 +35,8 @@ class Chat:
         """If it raises, the conversation is as it was."""
         began, turns = time.perf_counter(), [*self.turns, {"role": "user", "content": text}]
         tokenizer, limit = self._completer.tokenizer, self._completer.limit
-        if tokenizer.chat_template:
-            prompt = chat_prompt(tokenizer, [*self._opening, *turns])
+        if can_chat(tokenizer):
+            prompt = chat_prompt(tokenizer, [*self._opening, *turns], None, self._completer.processor).tokens
         else:
             prompt = text_prompt(tokenizer, "\n".join(turn["content"] for turn in [*self._opening, turns[-1]]))
         if len(prompt) >= limit:
@@ -53,7 +53,7 @@ class Chat:
             prompt=prompt,
             max_tokens=min(max_new_tokens, limit - len(prompt)),
             sampling=replace(self._sampling, seed=None if seed is None else seed + len(self.turns)),
-            continuing=not tokenizer.chat_template,
+            continuing=not can_chat(tokenizer),
         )
         answer, times = "", []
         for piece in self._completer.run(task, self._session):

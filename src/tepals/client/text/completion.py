@@ -1,6 +1,6 @@
 """Continues a prompt, a token at a time, until something stops it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -8,6 +8,7 @@ import torch
 
 from tepals.client.cache import RemoteCache
 from tepals.client.session import InferenceSession
+from tepals.client.text.prompts import takes_images
 from tepals.client.text.sampling import Sampler, Sampling
 from tepals.client.text.stream import Cutter, Detokenizer
 
@@ -24,6 +25,7 @@ class Constraint(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Task:
     prompt: Sequence[int]
+    media: Mapping[str, torch.Tensor] = field(default_factory=dict)  # the prompt's images
     max_tokens: int
     sampling: Sampling
     continuing: bool = False  # the answer goes on from the prompt's text, and is not a turn of its own
@@ -31,7 +33,7 @@ class Task:
     spelled: Collection[str] = ()  # special tokens that are to appear in the text
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None scores no tokens
-    score_prompt: bool = False
+    prompt_offsets: Sequence[int] | None = None  # of its tokens in its text. If given, the prompt is scored too
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,9 @@ class Piece:
 
 
 class Completer:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer = model, tokenizer
+    def __init__(self, model: Any, tokenizer: Any, processor: Any = None) -> None:
+        self.model, self.tokenizer, self.processor = model, tokenizer, processor
+        self.sees_images = takes_images(model.config)
         self.limit: int = model.config.max_position_embeddings
         own = model.generation_config.eos_token_id
         self.end_tokens: list[int] = sorted(
@@ -66,18 +69,18 @@ class Completer:
     def run(self, task: Task, session: InferenceSession) -> Iterator[Piece]:
         """The session may already hold the start of the prompt."""
         logits = None
-        if task.score_prompt:
-            scores, logits = self._score_prompt(task, session)
+        if task.prompt_offsets is not None:
+            scores, logits = self._score_prompt(task, task.prompt_offsets, session)
             yield Piece(token=None, scores=scores)
         if task.max_tokens == 0:
             yield Piece(token=None, finish="length")
             return
         sampler, cutter = Sampler(task.sampling, task.prompt), Cutter(task.stop)
-        detokenizer = Detokenizer(self.tokenizer, continuing=task.continuing, spelled=task.spelled)
+        detokenizer = Detokenizer(self.tokenizer, continuing=task.continuing, spelled={*task.spelled, *task.stop})
         unfed, offset = task.prompt[session.position :], 0
         for count in range(1, task.max_tokens + 1):
             if unfed or logits is None:
-                logits = self._logits(unfed, session, keep=1)[0]
+                logits = self._logits(unfed, session, 1, **(task.media if count == 1 else {}))[0]
             token = sampler.choose(logits, task.constraint.allowed() if task.constraint else None)
             scores = [] if task.top_logprobs is None else [_score(logits, token, offset, task.top_logprobs)]
             ended = token in self.end_tokens
@@ -93,19 +96,25 @@ class Completer:
             unfed, offset = [token], offset + len(decoded)
 
     @torch.no_grad()
-    def _logits(self, tokens: Sequence[int], session: InferenceSession, keep: int) -> torch.Tensor:
-        output = self.model(input_ids=torch.tensor([tokens]), cache=RemoteCache(session), logits_to_keep=keep)
-        return torch.as_tensor(output.logits[0])
+    def _logits(
+        self, tokens: Sequence[int], session: InferenceSession, keep: int, **media: torch.Tensor
+    ) -> torch.Tensor:
+        media = {name: each.to(self.model.dtype) if each.is_floating_point() else each for name, each in media.items()}
+        output = self.model(input_ids=torch.tensor([tokens]), cache=RemoteCache(session), logits_to_keep=keep, **media)
+        return torch.as_tensor(output.logits[0, -keep:])
 
-    def _score_prompt(self, task: Task, session: InferenceSession) -> tuple[list[Score], torch.Tensor | None]:
-        detokenizer, scores, offset, before = Detokenizer(self.tokenizer), [], 0, None
+    def _score_prompt(
+        self, task: Task, offsets: Sequence[int], session: InferenceSession
+    ) -> tuple[list[Score], torch.Tensor | None]:
+        scores, before = list[Score](), None
         for start in range(0, len(task.prompt), _SCORED_AT_ONCE):
             tokens = task.prompt[start : start + _SCORED_AT_ONCE]
             for token, logits in zip(tokens, self._logits(tokens, session, keep=len(tokens)), strict=True):
+                offset = offsets[len(scores)]
                 scores.append(
                     Score(token, offset) if before is None else _score(before, token, offset, task.top_logprobs or 0)
                 )
-                before, offset = logits, offset + len(detokenizer.push(token))
+                before = logits
         return scores, before
 
 

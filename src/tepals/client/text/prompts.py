@@ -1,36 +1,92 @@
-"""Turns text and conversations into tokens."""
+"""Turns text and conversations into tokens, with transformers' tokenizers or with mistral-common's."""
 
+import base64
+import io
+import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
 
+import torch
+import transformers
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from tepals.core.errors import CheckpointError, InvalidRequestError
 from tepals.core.text import one_line
 from tepals.model.checkpoint import Checkpoint
+from tepals.model.extras import import_extra
+from tepals.model.families import traits_of
+
+Message = Mapping[str, Any]  # its content is a text, or parts: {"type": "text", "text"} and {"type": "image", "image"}
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    media: dict[str, torch.Tensor]  # what the model takes beside them
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            checkpoint.folder if checkpoint.is_folder else checkpoint.source,
-            revision=checkpoint.revision or "main",
-            token=checkpoint.token,
-            cache_dir=checkpoint.cache_dir,
-            trust_remote_code=False,
-        )
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        raise CheckpointError(f"{checkpoint.source} has no usable tokenizer: {one_line(str(error), 200)}") from None
+    has_tekken = checkpoint.optional_file("tekken.json") is not None
+    if has_tekken and checkpoint.optional_file("tokenizer.json") is None:
+        import_extra("mistral_common", "mistral")
+    tokenizer = _load(AutoTokenizer, checkpoint, "tokenizer")
     # With no files to read, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise CheckpointError(f"{checkpoint.source} has no tokenizer files. Servers need none, but a chat does")
     return tokenizer
 
 
+def takes_images(config: Any) -> bool:
+    """Prompts with images are written here only for Pixtral's vision tower, which Mistral Small has too."""
+    return traits_of(config).sees_images and bool(config.vision_config.model_type == "pixtral")
+
+
+def load_processor(checkpoint: Checkpoint, tokenizer: Any) -> Any:
+    """What prepares a model's images, if it has any and mistral-common does not do that."""
+    if not takes_images(config := checkpoint.config()):
+        return None
+    import_extra("PIL", "images")
+    if is_tekken(tokenizer):
+        return None
+    if not tokenizer.chat_template and (legacy := checkpoint.optional_file("chat_template.json")):
+        with suppress(ValueError, KeyError, TypeError):
+            tokenizer.chat_template = json.loads(legacy.read_bytes())["chat_template"]
+    # transformers' PixtralProcessor would do all this, but needs torchvision.
+    pixels = _load(transformers.PixtralImageProcessorPil, checkpoint, "image processor")
+    pixels.patch_size = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
+    return pixels
+
+
+def _load(kind: Any, checkpoint: Checkpoint, what: str) -> Any:
+    source = checkpoint.folder if checkpoint.is_folder else checkpoint.source
+    hub = {"revision": checkpoint.revision or "main", "token": checkpoint.token, "cache_dir": checkpoint.cache_dir}
+    try:
+        return kind.from_pretrained(source, trust_remote_code=False, **hub)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        raise CheckpointError(f"{checkpoint.source} has no usable {what}: {one_line(str(error), 200)}") from None
+
+
+def is_tekken(tokenizer: Any) -> bool:
+    """Such a tokenizer has no template: its library writes conversations straight into tokens."""
+    return type(tokenizer).__name__ == "MistralCommonBackend"
+
+
+def can_chat(tokenizer: Any) -> bool:
+    return is_tekken(tokenizer) or bool(tokenizer.chat_template)
+
+
+@cache
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    if is_tekken(tokenizer):
+        return dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
+    return {token: str(added) for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+
+
 def text_prompt(tokenizer: Any, text: str) -> list[int]:
     """With whatever the tokenizer adds, such as a BOS. An empty text is the start of a document."""
-    if tokens := list(tokenizer(text, verbose=False).input_ids):
+    if tokens := list(tokenizer.encode(text, verbose=False)):
         return tokens
     if (start := tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id) is None:
         raise InvalidRequestError("The prompt is empty, and this model has no token that starts a text")
@@ -38,11 +94,62 @@ def text_prompt(tokenizer: Any, text: str) -> list[int]:
 
 
 def chat_prompt(
-    tokenizer: Any, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None = None
-) -> list[int]:
+    tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] | None = None, processor: Any = None
+) -> Prompt:
     try:
+        if is_tekken(tokenizer):
+            return _tekken_prompt(tokenizer, messages, tools)
         text = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
-    except (TemplateError, TypeError, ValueError) as error:
+    except (TemplateError, TypeError, ValueError, *_mistral_errors(tokenizer)) as error:
         raise InvalidRequestError(f"The model's chat template refuses these messages: {one_line(str(error))}") from None
     # The template writes the special tokens itself, so the tokenizer must add none.
-    return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    tokens = list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    parts = [part for message in messages if not isinstance(message["content"], str) for part in message["content"]]
+    images = [part["image"] for part in parts if part["type"] == "image"]
+    return _with_images(tokens, images, tokenizer, processor) if images else Prompt(tokens, {})
+
+
+def _mistral_errors(tokenizer: Any) -> list[type[Exception]]:
+    if not is_tekken(tokenizer):
+        return []
+    return [import_extra("mistral_common.exceptions", "mistral").MistralCommonException, AssertionError]
+
+
+def _with_images(tokens: list[int], images: list[Any], tokenizer: Any, processor: Any) -> Prompt:
+    """The template leaves one token for each image. It becomes a token for each patch, row by row."""
+    patch, row_end, image_end = tokenizer.convert_tokens_to_ids(["[IMG]", "[IMG_BREAK]", "[IMG_END]"])
+    if tokens.count(patch) != len(images):
+        raise InvalidRequestError(
+            f"There are {len(images)} images, but the prompt has {tokens.count(patch)} [IMG] marks"
+        )
+    media = dict(processor(images, patch_size=processor.patch_size, return_tensors="pt"))
+    grids, expanded = iter((media["image_sizes"] // processor.patch_size).tolist()), []
+    for token in tokens:
+        if token == patch:
+            rows, columns = next(grids)
+            expanded += ([patch] * columns + [row_end]) * rows
+            expanded[-1] = image_end
+        else:
+            expanded.append(token)
+    return Prompt(expanded, media)
+
+
+def _tekken_prompt(tokenizer: Any, messages: Sequence[Message], tools: Any) -> Prompt:
+    def as_url(part: Message) -> Message:
+        if part["type"] != "image":
+            return part
+        part["image"].save(data := io.BytesIO(), "PNG", compress_level=1)
+        return {"type": "image", "url": f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"}
+
+    turns = [
+        dict(turn) if isinstance(turn["content"], str) else {**turn, "content": list(map(as_url, turn["content"]))}
+        for turn in messages
+    ]
+    encoded = tokenizer.apply_chat_template(turns, tools=tools, add_generation_prompt=True)
+    if not (images := [torch.as_tensor(image) for image in encoded.get("pixel_values", ())]):
+        return Prompt(list(encoded["input_ids"]), {})
+    sizes = torch.tensor([image.shape[1:] for image in images])
+    pixels = torch.zeros(len(images), 3, *sizes.amax(0).tolist())
+    for padded, image in zip(pixels, images, strict=True):
+        padded[:, : image.shape[1], : image.shape[2]] = image
+    return Prompt(list(encoded["input_ids"]), {"pixel_values": pixels, "image_sizes": sizes})

@@ -3,17 +3,19 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from tepals.client.text.prompts import special_tokens
+
 _CONTEXT_TOKENS = 4  # decoded again before each new token, since a token's text can depend on those before it
 
 
 class Detokenizer:
     """Holds back a character until all its bytes have arrived."""
 
-    def __init__(self, tokenizer: Any, *, continuing: bool = False, spelled: Collection[str] = ()) -> None:
-        """Special tokens are skipped, unless they are in `spelled`. If `continuing` a text, a first space is kept."""
+    def __init__(self, tokenizer: Any, *, continuing: bool = False, spelled: Collection[str] | None = ()) -> None:
+        """Special tokens are skipped, but for those `spelled`; None is all. `continuing` keeps a first space."""
         self._tokenizer, self._size = tokenizer, len(tokenizer)
-        special = {token: str(added) for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        self._skipped = {token for token, text in special.items() if text not in spelled}
+        special = special_tokens(tokenizer)
+        self._skipped = {token for token, text in special.items() if spelled is not None and text not in spelled}
         self._shown: list[int] = tokenizer.encode("a", add_special_tokens=False) if continuing else []
         self._held: list[int] = []
 

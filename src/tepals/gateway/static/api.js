@@ -12,13 +12,18 @@ async function call(path, key, options = {}) {
 /** fetch's own errors say little, and differ by browser. */
 export const describe = (error) => `${error instanceof TypeError ? "The gateway cannot be reached" : error.message}.`;
 
-export const modelName = async (settings) => (await (await call("v1/models", settings.key)).json()).data[0].id;
+export const model = async (settings) => (await (await call("v1/models", settings.key)).json()).data[0];
+
+function asMessage({ role, content, images = [] }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content };
+}
 
 /** Yields the chunks of an answer. */
 export async function* answer(messages, settings, signal) {
   const numbers = ["temperature", "top_p", "max_tokens", "seed"].filter((name) => settings[name] !== "");
   const body = JSON.stringify({
-    messages: [...(settings.system ? [{ role: "system", content: settings.system }] : []), ...messages],
+    messages: [...(settings.system ? [{ role: "system", content: settings.system }] : []), ...messages.map(asMessage)],
     stream: true,
     stream_options: { include_route: true },
     ...Object.fromEntries(numbers.map((name) => [name, Number(settings[name])])),

@@ -2,6 +2,7 @@
 
 import { $, onClick, show } from "../shared/dom.js";
 import * as api from "./api.js";
+import { asDataUrl } from "./images.js";
 import * as store from "./store.js";
 import * as view from "./view.js";
 
@@ -12,6 +13,7 @@ let settings = store.loadSettings();
 let chats = store.loadChats();
 let chat = chats.find(({ id }) => `#${id}` === location.hash) ?? store.newChat();
 let live = null; // the answer that is being written: {chat, entry, stop, heardAt}
+let attached = [];
 let route = [];
 let trouble = "";
 let isDrawing = false;
@@ -25,6 +27,7 @@ function render() {
   show($("chats"), chats.map((each) => view.chatItem(each, each.id === chat.id)));
   const stalled = live?.entry.content && performance.now() - live.heardAt > SLOW_MS;
   show($("route"), view.routeLine(route, last?.moves ?? []), stalled && " · waiting for a server…");
+  show($("attached"), view.attachments(attached));
   show($("send"), live ? "Stop" : "Send");
   show($("trouble"), trouble);
   $("trouble").hidden = !trouble;
@@ -59,31 +62,37 @@ async function write({ entry, stop }, messages) {
   }
 }
 
-async function generate() {
+async function generate(replaced) {
   // A question that got no answer is left out, as many templates insist that the turns alternate.
-  const answered = chat.messages.filter(({ content }, nth) => content && chat.messages[nth + 1]?.content !== "");
+  const said = chat.messages.filter(({ content }) => content);
+  const answered = said.filter(({ role }, nth) => role !== said[nth + 1]?.role);
   const entry = { role: "assistant", content: "", tokens: 0, moves: [] };
   const own = (live = { chat, entry, stop: new AbortController() });
   const ticker = setInterval(renderSoon, 1000);
-  chat.messages.push(entry);
   trouble = "";
-  keep(chat);
+  if (!replaced) keep(chat);
+  chat.messages.push(entry);
   history.replaceState(null, "", `#${chat.id}`);
   render();
   $("scroller").scrollTop = $("scroller").scrollHeight;
   try {
-    await write(own, answered.map(({ role, content }) => ({ role, content })));
+    await write(own, answered);
   } catch (error) {
     own.stop.signal.aborted ? (entry.ending = "stopped") : (entry.error = api.describe(error));
   }
   clearInterval(ticker);
   live = null;
+  if (replaced?.content && !entry.content) {
+    trouble = entry.error ?? "";
+    own.chat.messages.splice(-1, 1, replaced);
+  }
   if (!own.isDeleted) keep(own.chat);
   show($("announcer"), entry.error ?? entry.content);
   render();
 }
 
 function open(id) {
+  if (id !== live?.chat.id) live?.stop.abort();
   chat = [live?.chat, ...chats].find((each) => each?.id === id && !(live?.isDeleted && each === live.chat)) ?? store.newChat();
   history.replaceState(null, "", chat.messages.length ? `#${chat.id}` : location.pathname);
   document.querySelector("[data-drawer]").ariaExpanded = false;
@@ -94,7 +103,9 @@ function open(id) {
 
 async function greet() {
   try {
-    show($("model"), await api.modelName(settings));
+    const model = await api.model(settings);
+    show($("model"), model.id);
+    $("attach").hidden = !model.input_modalities.includes("image");
     trouble = "";
   } catch (error) {
     trouble = api.describe(error);
@@ -106,7 +117,8 @@ $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   if (live) return live.stop.abort();
   if (!$("input").value.trim()) return;
-  chat.messages.push({ role: "user", content: $("input").value.trim().toWellFormed() });
+  chat.messages.push({ role: "user", content: $("input").value.trim().toWellFormed(), images: attached });
+  attached = [];
   $("input").value = "";
   generate();
 });
@@ -133,9 +145,8 @@ onClick("settings", () => {
 
 onClick("retry", () => {
   if (live) return;
-  chat.messages.pop();
   $("input").focus();
-  generate();
+  generate(chat.messages.pop());
 });
 
 onClick("delete", (id) => {
@@ -146,10 +157,27 @@ onClick("delete", (id) => {
   id === chat.id ? open("") : render();
 });
 
+$("files").addEventListener("change", async ({ target }) => {
+  for (const file of [...target.files]) {
+    await asDataUrl(file).then((url) => attached.push(url), () => (trouble = `${file.name} is not an image that can be read.`));
+  }
+  target.value = "";
+  $("input").focus();
+  render();
+});
+
+onClick("attach", () => $("files").click());
+onClick("detach", (nth) => (attached.splice(nth, 1), render()));
 onClick("open", open);
 onClick("drawer", (_, control) => (control.ariaExpanded = control.ariaExpanded !== "true"));
-addEventListener("pagehide", () => live && !live.isDeleted && store.saveChat(live.chat));
-addEventListener("storage", () => {
+addEventListener("pagehide", () => {
+  if (!live?.entry.content || live.isDeleted) return;
+  live.entry.ending = "stopped";
+  store.saveChat(live.chat);
+});
+addEventListener("storage", ({ key, newValue }) => {
+  if (live && newValue === null && key?.endsWith(live.chat.id)) Object.assign(live, { isDeleted: true }).stop.abort();
+  settings = store.loadSettings();
   chats = store.loadChats();
   if (chat !== live?.chat) chat = chats.find(({ id }) => id === chat.id) ?? chat;
   render();

@@ -14,9 +14,9 @@ const INLINE = new RegExp(
   [
     /\\(?<escaped>[!-/:-@[-`{-~])/,
     /(?<ticks>`{1,3})(?<code>.+?)\k<ticks>/,
-    /!?\[(?<label>[^[\]\n]*)\]\((?<address>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\))+)\)/,
+    /!?\[(?<label>[^[\]\n]*)\]\((?<address>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\))+)(?: "[^"]*")?\)/,
     /(?<bare>https?:\/\/[^\s<>()]*[^\s<>().,;:!?'"*])/,
-    /\*\*(?<strong>\S(?:.*?\S)??\*?)\*\*/,
+    /(?<marks>\*\*|\b__)(?<strong>\S(?:.*?\S)??\*?)\k<marks>/,
     /~~(?<struck>\S(?:.*?\S)??)~~/,
     /(?<![\w*])(?<mark>[*_])(?<slanted>[^\s*_](?:.*?\S)??)\k<mark>(?![\w*])/,
   ].map((pattern) => pattern.source).join("|"),

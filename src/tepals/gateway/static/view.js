@@ -14,6 +14,11 @@ export function routeLine(route, fresh) {
   return route.length ? ["Route ", hops.map((each, nth) => [nth > 0 && " → ", each])] : [];
 }
 
+const thumbnail = (src) => h("img.thumbnail", { src, alt: "An attached image" });
+
+export const attachments = (images) =>
+  images.map((src, nth) => button("detach", nth, [thumbnail(src), "✕"], { "aria-label": `Remove image ${nth + 1}` }));
+
 function facts({ tokens, speed, ending, moves = [] }) {
   const parts = [
     tokens && `${tokens} token${tokens === 1 ? "" : "s"}`,
@@ -25,7 +30,7 @@ function facts({ tokens, speed, ending, moves = [] }) {
 }
 
 export function message(entry, { isLast, isLive }) {
-  if (entry.role === "user") return h("article.user", { "aria-label": "You" }, entry.content);
+  if (entry.role === "user") return h("article.user", { "aria-label": "You" }, entry.images?.map(thumbnail) ?? [], entry.content);
   return h(
     "article.assistant",
     { "aria-label": "The model", "aria-busy": isLive },

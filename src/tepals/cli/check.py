@@ -1,0 +1,41 @@
+"""Say whether a model can be served exactly, how, and in how much memory. It downloads no weights."""
+
+import argparse
+
+from tepals.cli import options
+from tepals.core.text import one_line
+
+_PATHS = {
+    "paged": "fast: sessions share passes, and a paged cache",
+    "session": "plain: each session has transformers' own cache, and passes of its own",
+    "stepwise": "plain: each session has transformers' own cache, which takes a token at a time",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    options.add_checkpoint(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from tepals.model.families import traits_of
+    from tepals.model.pruning import resolve_dtype
+    from tepals.model.sizing import BlockSize
+    from tepals.model.verify import family_of
+
+    checkpoint = options.checkpoint(args)
+    config, family = checkpoint.config(), family_of(checkpoint)
+    dtype = resolve_dtype("auto", config)
+    plain, int8, nf4 = (BlockSize.of(config, dtype, mode) for mode in ("none", "int8", "nf4"))
+    sizes = {str(dtype).removeprefix("torch."): plain, "int8": int8, "nf4": nf4}
+    lines = {
+        "Model": f"{checkpoint.name} ({config.model_type}), {config.num_hidden_layers} blocks",
+        "Verdict": "exact" if family.pads else "exact, but padded batches are refused",
+        "Path": _PATHS[family.cache],
+        "Inputs": "text and images" if traits_of(config).sees_images else "text",
+        "A block": ", ".join(f"{size.stored / 2**20:,.1f} MiB in {name}" for name, size in sizes.items()),
+        "Its cache": f"{plain.cache_token * 1024 / 2**20:,.1f} MiB for each 1,024 tokens",
+    }
+    for name, line in lines.items():
+        print(f"{name:11}{one_line(line)}")
+    return 0

@@ -1,0 +1,55 @@
+"""Makes a distributed model: the family's own class, loaded without its blocks, and then given the swarm's."""
+
+import inspect
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from tepals.client.decoder import RemoteDecoder
+from tepals.client.generation import RemoteGeneration
+from tepals.client.sequential import RemoteSequential
+from tepals.model.anatomy import find_layers, parent_of
+from tepals.model.attention import PACKED_ATTENTION
+from tepals.model.checkpoint import Checkpoint
+from tepals.model.families import Family
+from tepals.model.pruning import load_pruned
+
+
+def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    def prune(model: Any, config: PreTrainedConfig) -> None:
+        stock.__init__(model, config)
+        model.layers_path = find_layers(model)
+        model.set_submodule(model.layers_path, nn.ModuleList())
+
+    pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
+    model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block is None)
+    model.__class__ = stock
+    return model
+
+
+def attach(model: Any, family: Family, blocks: RemoteSequential) -> None:
+    """The model and its base model can then each be called, as locally."""
+    path = model.layers_path
+    model.set_submodule(path, blocks)
+    if family.cache == "paged":
+        parent_of(model, path).config._attn_implementation = PACKED_ATTENTION  # so that it builds no masks in vain
+    for part, within in {model.base_model: path.partition(".")[2], model: path}.items():
+        part.layers_path, part.layer_results = within, family.results
+        part.__class__ = _distributed(type(part))
+
+
+@cache
+def _distributed(stock: Any) -> Any:
+    names = list(inspect.signature(stock.forward).parameters)[1:]
+
+    @wraps(stock.forward)  # generate reads the signature to see what it may pass
+    def forward(model: RemoteDecoder, *args: Any, **kwargs: Any) -> Any:
+        return model.run_remotely(**dict(zip(names, args, strict=False)), **kwargs)
+
+    mixin = RemoteGeneration if stock.can_generate() else RemoteDecoder
+    # transformers finds a model's loss, and `pipeline` its task, by the name of its class.
+    members = {"__module__": stock.__module__, "stock_class": stock, "forward": forward}
+    return type(stock.__name__, (mixin, stock), members)

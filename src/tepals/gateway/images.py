@@ -1,0 +1,66 @@
+"""Reads the images in a request, within limits. No library downstream is ever given a URL or a path."""
+
+import base64
+import binascii
+import io
+import re
+import time
+from collections.abc import Collection
+from typing import Any
+
+import httpx2
+
+from tepals.gateway.config import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+from tepals.gateway.errors import ApiError
+from tepals.model.extras import import_extra
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FETCH_SECONDS = 20.0
+_TOO_LARGE = f"An image is larger than {MAX_IMAGE_BYTES >> 20} MiB"
+
+
+def read_image(url: str, hosts: Collection[str], pixels_so_far: int) -> Any:
+    pillow = import_extra("PIL.Image", "images")
+    too_many = ApiError(f"The images have more than {MAX_IMAGE_PIXELS:,} pixels in all. Scale them down", "messages")
+    try:
+        image = pillow.open(io.BytesIO(_bytes_at(url, hosts)), formats=_FORMATS)  # which reads only the header
+        if pixels_so_far + image.width * image.height > MAX_IMAGE_PIXELS:
+            raise too_many
+        upright = import_extra("PIL.ImageOps", "images").exif_transpose(image).convert("RGBA")
+    except pillow.DecompressionBombError:
+        raise too_many from None
+    except (OSError, ValueError, SyntaxError):
+        raise ApiError(f"An image is damaged, or is none of {', '.join(_FORMATS)}", "messages") from None
+    return pillow.alpha_composite(pillow.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _bytes_at(url: str, hosts: Collection[str]) -> bytes:
+    if (heading := re.match(r"data:[^,]{0,100};base64,", url)) is None:
+        return _fetch(url, hosts)
+    try:
+        data = base64.b64decode(url[heading.end() :])
+    except (binascii.Error, ValueError):
+        raise ApiError("An image's data URL is not valid base64", "messages") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise ApiError(_TOO_LARGE, "messages")
+    return data
+
+
+def _fetch(url: str, hosts: Collection[str]) -> bytes:
+    """Only from hosts that the operator has named, and with no redirects, so a caller cannot aim it elsewhere."""
+    data, deadline = b"", time.monotonic() + _FETCH_SECONDS
+    try:
+        address = httpx2.URL(url)
+        if address.scheme not in ("http", "https") or address.netloc.decode() not in map(str.lower, hosts):
+            raise ApiError(
+                "Give each image as a base64 data URL. The gateway fetches only from --image_hosts", "messages"
+            )
+        with httpx2.stream("GET", address, timeout=_FETCH_SECONDS, headers={"Accept-Encoding": "identity"}) as response:
+            for chunk in response.raise_for_status().iter_raw():
+                if len(data := data + chunk) > MAX_IMAGE_BYTES:
+                    raise ApiError(_TOO_LARGE, "messages")
+                if time.monotonic() > deadline:
+                    raise httpx2.ReadTimeout("")
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        raise ApiError(f"An image could not be fetched ({type(error).__name__})", "messages") from None
+    return data

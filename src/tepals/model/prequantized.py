@@ -1,0 +1,54 @@
+"""Checkpoints that were quantised before they were published."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+from transformers import PreTrainedConfig
+
+from tepals.core.errors import CheckpointError
+from tepals.core.text import one_line
+from tepals.model.extras import import_extra
+from tepals.model.quantized import bitsandbytes
+
+# Their fast kernels are code that transformers would fetch from the Hub, so their weights are expanded as they load.
+_EXPANDED = ("fp8", "mxfp4")
+
+
+def method_of(config: PreTrainedConfig) -> str | None:
+    if (settings := getattr(config, "quantization_config", None)) is None:
+        return None
+    return str(settings.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in settings else "an unnamed method"))
+
+
+def stays_quantized(config: PreTrainedConfig) -> bool:
+    return method_of(config) == "bitsandbytes"
+
+
+def check_method(config: PreTrainedConfig) -> None:
+    if (method := method_of(config)) not in (None, "bitsandbytes", *_EXPANDED):
+        raise CheckpointError(
+            f"its weights were quantised with {one_line(method or '', 40)}, which Tepals cannot load. "
+            "Serve the original with --quant_type, or a bitsandbytes, FP8 or MXFP4 checkpoint"
+        )
+
+
+def check_libraries(config: PreTrainedConfig) -> None:
+    if method_of(config):
+        import_extra("accelerate", "quantization")
+    if stays_quantized(config):
+        bitsandbytes()
+
+
+def for_loading(config: PreTrainedConfig, tensors: Mapping[str, torch.Tensor]) -> PreTrainedConfig:
+    """A part with nothing quantised in it, as a client's usually is, needs no library for that."""
+    if method_of(config) is None:
+        return config
+    config = copy.deepcopy(config)
+    if all(tensor.dtype in (torch.float32, torch.bfloat16, torch.float16) for tensor in tensors.values()):
+        del config.quantization_config
+        return config
+    check_libraries(config)
+    if method_of(config) in _EXPANDED:
+        config.quantization_config = config.quantization_config | {"dequantize": True}
+    return config

@@ -1,0 +1,90 @@
+"""The named families, each split over two real servers. Logits are compared, as tiny models often repeat a token."""
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING
+
+import tepals
+from tests.families import assert_splits_exactly, save_tiny, words
+from tests.models import OnToken, assert_close, assert_same, exactly
+from tests.swarm import Swarm
+
+PAGED = "mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3 phi3 gpt_oss deepseek_v3 glm4_moe olmo2 granite"
+UNPAGED = "bloom falcon qwen3_next qwen3_5"
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [3.0] * 48, "rope_theta": 100.0}
+
+
+def shallow(family, **changes):
+    """Six blocks are enough to have every kind of layer on each side of a cut."""
+    changes = {"num_hidden_layers": 6} | changes
+    return CONFIG_MAPPING[family](**({"text_config": changes} if family in ("gemma3", "qwen3_5") else changes))
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Swarm(tmp_path_factory.mktemp("families")) as swarm:
+        yield swarm
+
+
+@pytest.fixture
+def split(shared, tmp_path):
+    """Serves a tiny model of a config on some spans. Returns (remote, local, servers)."""
+    started = []
+
+    def serve(config, spans=("0:2", "2:6"), flags=()):
+        source, local = save_tiny(tmp_path, config, max_shard_size="200KB")
+        started.extend(shared.serve(source, *spans, flags=flags))
+        return shared.client(source, route_timeout=10), local, started
+
+    yield serve
+    for manager in shared.managers:
+        manager.shutdown()
+    for server in started:
+        server.kill()
+
+
+@pytest.mark.parametrize("family", [*PAGED.split(), *UNPAGED.split()])
+def test_a_family_is_exact_on_its_path(split, family):
+    remote, local, servers = split(shallow(family))
+    assert_splits_exactly(remote, local)
+    assert remote.config.pads and remote.transformer.ln_f.weight is not None and len(remote.transformer.h) == 6
+    for server in servers:
+        assert ("a session at a time" in server.log) == (family in UNPAGED.split()) and "WARNING" not in server.log
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next"])
+def test_sliding_and_recurrent_caches_survive_a_long_rewind_and_a_lost_server(split, shared, family):
+    remote, local, _ = split(shallow(family), ("0:2", "2:6", "2:6"))
+    ids = words(1, 110)
+    with remote.inference_session() as session:
+        assert_close(torch.cat([remote(part).logits for part in ids.split([100, 9, 1], 1)], 1), local(ids).logits)
+        session.position = 7
+        assert_close(remote(ids[:, 7:12]).logits, local(ids).logits[:, 7:12])
+    options = exactly(8, output_logits=True, return_dict_in_generate=True)
+    with remote.inference_session() as session:
+        ours = remote.generate(ids, streamer=OnToken(3, lambda: shared.holder(session, 2).kill()), **options)
+    assert_close(torch.stack(ours.logits), torch.stack(local.generate(ids, **options).logits))
+
+
+def test_longrope_goes_by_each_calls_own_reach(split):
+    remote, local, _ = split(shallow("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=2048))
+    assert local.config.rope_parameters["original_max_position_embeddings"] == 8
+    for length in (8, 9, 100):
+        assert_close(remote(words(1, length)).logits, local(words(1, length)).logits)
+    options = exactly(8, output_logits=True, return_dict_in_generate=True)
+    ours, theirs = (model.generate(words(1, 5), **options) for model in (remote, local))
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+def test_quantising_says_that_fused_experts_are_left_out(split):
+    remote, local, (server,) = split(shallow("mixtral"), ["0:6"], ["--quant_type", "int8"])
+    expected = local(words(1, 9)).logits
+    assert "fused experts stay in" in server.log
+    assert 1e-4 < (remote(words(1, 9)).logits - expected).norm() / expected.norm() < 0.2
+
+
+def test_a_family_whose_images_need_the_blocks_help_refuses_them(split):
+    remote, local, _ = split(shallow("gemma3"), ["0:6"])
+    assert_same(remote.generate(words(1, 4), **exactly(3)), local.generate(words(1, 4), **exactly(3)))
+    with pytest.raises(tepals.InvalidRequestError, match="gemma3 takes only text"):
+        remote(words(1, 4), pixel_values=torch.ones(1, 3, 8, 8))

@@ -1,0 +1,42 @@
+"""Tiny checkpoints of any architecture, and the comparison of a split one with the unsplit."""
+
+import torch
+from transformers import CONFIG_MAPPING
+
+from tepals.model import tiny
+from tepals.model.anatomy import as_language_model, building, language_model_class
+from tepals.model.families import plain_attention
+from tests.models import assert_close, assert_same
+
+
+def save_tiny(folder, config, **options):
+    """Returns the folder, and the model as local transformers loads it from there."""
+    with building():
+        config = as_language_model(CONFIG_MAPPING[config]() if isinstance(config, str) else config)
+        small = tiny.shrink(config)
+        tiny.random_model(small, seed=5).save_pretrained(folder, **options)
+        local = language_model_class(small).from_pretrained(folder, attn_implementation=plain_attention(small))
+    return str(folder), local.requires_grad_(False)
+
+
+def words(*shape, seed=0):
+    return torch.randint(tiny.FIRST_WORD, tiny.VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_splits_exactly(remote, local):
+    """Prefill in chunks, cached decoding, a rewind, and beam search on a padded batch."""
+    ids, other = words(2, 40), words(2, 3, seed=1)
+    expected = local(ids, use_cache=False).logits
+    with remote.inference_session() as session:
+        assert_close(torch.cat([remote(part).logits for part in ids.split([37, 1, 1, 1], 1)], 1), expected)
+        session.position = 20
+        assert_close(remote(other).logits, local(torch.cat([ids[:, :20], other], 1), use_cache=False).logits[:, 20:])
+    mask = torch.ones(2, 9, dtype=torch.long)
+    mask[0, :4] = not remote.config.pads
+    options = {"max_new_tokens": 4, "num_beams": 2, "do_sample": False, "pad_token_id": 0, "output_logits": True}
+    ours, theirs = (
+        model.generate(ids[:, :9], attention_mask=mask, return_dict_in_generate=True, **options)
+        for model in (remote, local)
+    )
+    assert_same(ours.sequences, theirs.sequences)
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))

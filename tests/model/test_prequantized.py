@@ -1,0 +1,72 @@
+"""Checkpoints in the published formats, against transformers' own loading of the same files."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GptOssConfig
+
+from tepals.model.quantized import bitsandbytes
+from tests.models import assert_close, llama_config, save_random, tokens
+
+
+def rewrite(folder, change, settings):
+    weights, config = Path(folder, "model.safetensors"), Path(folder, "config.json")
+    save_file(
+        {key: part for name, tensor in load_file(weights).items() for key, part in change(name, tensor).items()},
+        weights,
+    )
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
+    return folder
+
+
+def fp8(folder):
+    def change(name, weight):
+        if not name.endswith("proj.weight"):
+            return {name: weight}
+        scales = torch.rand(weight.shape[0] // 32, weight.shape[1] // 32) / 100 + 0.01
+        return {name: (weight * 64).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    return rewrite(save_random(folder, llama_config()), change, settings)
+
+
+def mxfp4(folder):
+    def change(name, weight):
+        if not name.endswith(("gate_up_proj", "down_proj")):
+            return {name: weight}
+        groups = (len(weight), weight.shape[2], weight.shape[1] // 32)
+        blocks, scales = torch.randint(256, (*groups, 16)).byte(), torch.randint(120, 122, groups).byte()
+        return {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+    }
+    config = GptOssConfig(**sizes, num_hidden_layers=8, num_local_experts=4, num_experts_per_tok=2, vocab_size=512)
+    return rewrite(save_random(folder, config), change, {"quant_method": "mxfp4"})
+
+
+def nf4(folder):
+    bitsandbytes()
+    source = save_random(folder / "plain", llama_config(intermediate_size=128), dtype=torch.float32)
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    AutoModelForCausalLM.from_pretrained(source, quantization_config=settings).save_pretrained(folder / "nf4")
+    return str(folder / "nf4")
+
+
+@pytest.mark.parametrize("make", [fp8, mxfp4, nf4])
+def test_a_quantised_checkpoint_gives_what_transformers_makes_of_it(swarm, tmp_path, make):
+    torch.manual_seed(0)
+    source = make(tmp_path / "model")
+    servers = swarm.serve(source, "0:3", "3:8")
+    local = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    assert_close(
+        swarm.client(source)(tokens(1, 20)).logits, (local if make is nf4 else local.float())(tokens(1, 20)).logits
+    )
+    assert not any("WARNING" in server.log for server in servers)
