@@ -87,7 +87,7 @@ def verdict_on(name, address):
             for peer in swarm.peers:
                 peer.kill()
     print(name, verdict, file=sys.stderr)
-    return verdict.replace("|", "/")
+    return re.sub(r"no tiny model could be built from its config \((.*)\)", r"\1", verdict).replace("|", "/")
 
 
 def main():

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from tepals.core.errors import CheckpointError
+from tepals.core.text import one_line
 from tepals.model.anatomy import building, language_model_class, skeleton
 from tepals.model.families import plain_attention
 
@@ -56,7 +57,8 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+    cause = error.__cause__ if type(error).__name__.startswith("StrictDataclass") and error.__cause__ else error
+    return f"{type(cause).__name__}: {one_line(str(cause), 100)}"
 
 
 def random_model(tiny: PreTrainedConfig, seed: int = 0) -> Any:
