@@ -11,6 +11,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -98,7 +99,7 @@ def main():
     with TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         os.environ["TEPALS_CACHE"] = scratch  # so that no verdict is remembered from older code
         with Swarm(scratch) as swarm, ThreadPoolExecutor(os.cpu_count()) as pool:
-            found = dict(zip(names, pool.map(lambda name: verdict_on(name, swarm.address), names), strict=True))
+            found = dict(zip(names, pool.map(partial(verdict_on, address=swarm.address), names), strict=True))
     text, _, table = PAGE.read_text().partition(HEADING)
     rows = (dict(re.findall(r"\| `(.*?)` \| (.*) \|", table)) if chosen else {}) | found
     PAGE.write_text(text + HEADING + "".join(f"| `{name}` | {rows[name]} |\n" for name in sorted(rows)))

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -139,9 +140,16 @@ class Swarm:
         self.folder, self.peers, self.managers = Path(folder), [], []
 
     def __enter__(self):
-        self.bootstrap = self.command("bootstrap", "--host_maddrs", "/ip4/127.0.0.1/tcp/0")
-        self.address = self.bootstrap.address
         return self
+
+    @cached_property
+    def bootstrap(self):
+        """It starts when it is first needed."""
+        return self.command("bootstrap", "--host_maddrs", "/ip4/127.0.0.1/tcp/0")
+
+    @cached_property
+    def address(self):
+        return self.bootstrap.address
 
     def __exit__(self, *_):
         for manager in self.managers:
@@ -184,7 +192,8 @@ class Swarm:
         return peer
 
     def client(self, model, kind="AutoDistributedModelForCausalLM", **options):
-        client = getattr(tepals, kind).from_pretrained(model, **{"initial_peers": [self.address]} | options)
+        peers = options.pop("initial_peers") if "initial_peers" in options else [self.address]
+        client = getattr(tepals, kind).from_pretrained(model, initial_peers=peers, **options)
         self.managers.append(client.remote_blocks.sequence_manager)
         return client
 

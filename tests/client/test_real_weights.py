@@ -12,6 +12,7 @@ from tepals.model.kernels import KernelLinear, Packed16
 from tests.models import GPT2, SMOL, assert_close, assert_same, exactly, local_model
 from tests.swarm import Swarm
 
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SPANS = {SMOL: ["0:10", "10:20", "20:30"], GPT2: ["0:5", "5:12"]}
 TEXTS = ["The capital of France is", "Once upon a time, in a small village at the edge of a great forest, there lived"]
 
@@ -73,3 +74,14 @@ def test_a_chat_says_what_the_local_model_would(real):
         assert "".join(pieces) == reply.text == turns[-1]["content"]
         assert reply.tokens == len(new) and len(set(pieces)) > 1
     chat.close()
+
+
+def test_the_larger_smollm_is_exact_too(swarm):
+    Checkpoint(LARGER).fetch()
+    swarm.serve(LARGER, "0:16", "16:32")
+    inputs = AutoTokenizer.from_pretrained(LARGER)(TEXTS[1], return_tensors="pt")
+    options = exactly(6, output_logits=True, return_dict_in_generate=True)
+    ours, theirs = (
+        model.generate(**inputs, **options) for model in (swarm.client(LARGER), local_model.__wrapped__(LARGER))
+    )
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))

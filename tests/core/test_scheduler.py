@@ -6,7 +6,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS, STEP_WINDOW
 from tepals.core.pages import PageLedger, distinct_pages
-from tepals.core.scheduler import IDLE_SECONDS, Job, Scheduler
+from tepals.core.scheduler import IDLE_SECONDS, REWIND_TOKENS, Job, Scheduler, Window
 
 SPAN = Blocks(0, 4)
 
@@ -45,6 +45,18 @@ def test_a_pass_takes_every_decode_step_and_prompts_take_turns():
 def test_a_pass_keeps_within_its_bound_on_tokens_of_both_kinds():
     scheduler, _ = scheduler_with(100, 1, 1, 1, 7, pass_tokens=2)
     assert [sizes(turn(scheduler, now)) for now in (1, 2, 3)] == [[(0, 1), (1, 1)], [(2, 1), (3, 1)], [(3, 2)]]
+
+
+def test_sliding_blocks_keep_a_bounded_cache_and_a_rewind_past_it_means_a_replay():
+    scheduler, (session,) = scheduler_with(100, 32)
+    scheduler.window = Window(20, near := PageLedger(9))
+    while turn(scheduler).shares and session.length < 1000:
+        ask(scheduler, session, 32)
+    assert (session.length, scheduler.ledger.free, near.free) == (1024, 36, 3)
+    ask(scheduler, session, 1, position=1024 - REWIND_TOKENS)
+    assert sizes(turn(scheduler)) == [(0, 1)]
+    ask(scheduler, session, 1, position=900)
+    assert turn(scheduler).evicted == [session] and (scheduler.ledger.free, near.free) == (100, 9)
 
 
 def test_sessions_on_other_blocks_get_a_pass_of_their_own():

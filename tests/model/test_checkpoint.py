@@ -11,6 +11,7 @@ from tepals.core.errors import CheckpointError
 from tepals.model import versions
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.stock import StockBlocks
+from tepals.model.verify import family_of
 from tests.models import SMOL
 
 
@@ -28,6 +29,10 @@ def edit_weights(folder, edit):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     edit(tensors)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def load(checkpoint, blocks):
+    return StockBlocks.load(checkpoint, checkpoint.config(), family_of(checkpoint), blocks, torch.float32)
 
 
 def fingerprint(source):
@@ -61,17 +66,16 @@ def test_only_the_shards_that_hold_a_span_are_opened(gpt2, tmp_path):
     for shard in unneeded:
         (folder / shard).unlink()
     checkpoint = Checkpoint(str(folder))
-    assert list(StockBlocks.load(checkpoint, checkpoint.config(), Blocks(7, 8), torch.float32).held["7"].parameters())
+    assert list(load(checkpoint, Blocks(7, 8)).held["7"].parameters())
 
 
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 DAMAGE = {
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "Cannot read config.json": lambda folder: (folder / "config.json").write_text("{"),
     "is not valid": lambda folder: edit_config(folder, hidden_size="big"),
-    "'mamba' are not supported": lambda folder: edit_config(folder, model_type="mamba"),
-    "pre-quantised": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
-    "longrope": lambda folder: edit_config(folder, rope_parameters=LONGROPE),
+    "'mine', which this release of transformers lacks": lambda folder: edit_config(folder, model_type="mine"),
+    "no causal language model": lambda folder: edit_config(folder, model_type="vit"),
+    "quantised with gptq": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
     "Only safetensors": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
     "Cannot read model.safetensors": lambda folder: (folder / "model.safetensors").write_text(
         "version https://git-lfs"
@@ -86,7 +90,7 @@ def test_an_unusable_checkpoint_is_refused_by_cause(copy, cause):
     DAMAGE[cause](copy)
     checkpoint = Checkpoint(str(copy))
     with pytest.raises(CheckpointError, match=cause):
-        StockBlocks.load(checkpoint, checkpoint.config(), Blocks(0, 2), torch.float32)
+        load(checkpoint, Blocks(0, 2))
 
 
 def test_f4_libraries_outside_the_tested_range_are_named(monkeypatch):

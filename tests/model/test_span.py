@@ -23,6 +23,8 @@ CONFIGS = {
         rope_parameters=ROPE | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     ),
     "yarn rope": llama_config(rope_parameters=ROPE | {"rope_type": "yarn"}, max_position_embeddings=256),
+    "dynamic rope": llama_config(rope_parameters={"rope_type": "dynamic", "rope_theta": 500.0, "factor": 4.0}),
+    "linear rope": llama_config(rope_parameters={"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}),
     "gpt2": gpt2_config(),
 }
 

@@ -64,7 +64,7 @@ def test_g6_a_private_swarms_folder_model_is_listed_through_petals_api(swarm, ll
     assert site.get("/api/v1/history/x").status_code == site.get(paths[-1] + "?period=x").status_code == 400
     assert site.head("/api/v1/state").status_code == 200
 
-    swarm.peers[1].kill()
+    swarm.peers[0].kill()
     swarm.address = swarm.command("bootstrap", *LOOPBACK, machine="b").address  # the same identity, now public
     assert state_when(swarm.site("monitor", machine="m"))["model_reports"] == []
 

@@ -38,7 +38,7 @@ def attach(model: Any, family: Family, blocks: RemoteSequential) -> None:
         parent_of(model, path).config._attn_implementation = PACKED_ATTENTION  # so that it builds no masks in vain
     for part, within in {model.base_model: path.partition(".")[2], model: path}.items():
         part.layers_path, part.layer_results = within, family.results
-        part.__class__ = _distributed(type(part))
+        part.__class__ = _distributed(part.__class__)
 
 
 @cache

@@ -53,13 +53,13 @@ class Matcher:
 class _Tekken:
     """A tekken tokenizer, in the form that llguidance takes."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, size: int) -> None:
         self._tekken, special = tokenizer.tokenizer.instruct_tokenizer.tokenizer, special_tokens(tokenizer)
         self.bos_token_id, self.eos_token_id, self.special_token_ids = None, tokenizer.eos_token_id, list(special)
         self.tokens = [
             special[token].encode() if token in special else self._tekken.id_to_byte_piece(token)
             for token in range(len(tokenizer))
-        ]
+        ] + [b""] * (size - len(tokenizer))
 
     def __call__(self, text: str | bytes) -> list[int]:
         return list(self._tekken.encode(text if isinstance(text, str) else text.decode(errors="replace"), False, False))
@@ -74,7 +74,7 @@ class Vocabulary:
         try:
             if is_tekken(tokenizer):
                 self._added = {text: token for token, text in special_tokens(tokenizer).items()}
-                self._tokens = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tekken(tokenizer)), size, ends)
+                self._tokens = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tekken(tokenizer, size)), size, ends)
             else:
                 self._added = tokenizer.get_added_vocab()
                 self._tokens = llguidance.hf.from_tokenizer(tokenizer, size, ends)

@@ -1,6 +1,7 @@
 """Finds the blocks in any of transformers' language models, and runs such a model with other layers in their place."""
 
 import copy
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ def building() -> Iterator[None]:
     with _BUILDING:
         verbosity = transformers_logging.get_verbosity()
         hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
-        transformers_logging.set_verbosity(transformers_logging.CRITICAL)
+        transformers_logging.set_verbosity(logging.CRITICAL)
         try:
             yield
         finally:
@@ -54,6 +55,8 @@ def as_language_model(config: PreTrainedConfig) -> PreTrainedConfig:
             raise CheckpointError(f"its config has no single {name}")
         if not hasattr(config, name):
             setattr(config, name, size)
+    if getattr(text, "output_router_logits", False):
+        text.output_router_logits = False  # left on by training, and they stay on the servers
     return config
 
 
@@ -72,7 +75,7 @@ def skeleton(config: PreTrainedConfig) -> Any:
 def find_layers(model: Any) -> str:
     """The dotted path of the list of blocks: the heaviest of the right length, and outside any other tower."""
     text = model.config.get_text_config(decoder=True)
-    paths = [
+    paths: list[str] = [
         path
         for path, part in model.named_modules()
         if type(part) is nn.ModuleList

@@ -19,7 +19,7 @@ _CEILINGS = {
     r"(unpadded_|decoder_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length": 128,
     # What shows only far into a text must show within a few tokens.
-    r"sliding_window(_size)?|(attention_)?window_size|local_attention(_window_len)?|attention_chunk_size": 5,
+    r"(?!max_window_layers|.*pattern).*window.*|local_attention|attention_chunk_size": 5,
     r"floor_scale|log_scaling_n_floor|index_topk|original_max_position_embeddings": 8,
     r"(mamba_)?chunk_size": 4,
     r"num_experts_per_tok|moe_(top)?k|top_k(_experts)?|n_group|(mamba_)?n_groups|.*_key_heads": 2,

@@ -76,7 +76,7 @@ def _advance(
 def _answer_for_absent_layers(cache: Any, blocks: Blocks, position: int) -> None:
     """Model code asks one layer, often the first, about them all. In a later span that one is empty."""
     layers, has_state = cache.layers, type(cache).has_previous_state
-    own = [layer for layer in layers[blocks.start : blocks.end] if isinstance(layer, CacheLayerMixin)]
+    own: list[Any] = [layer for layer in layers[blocks.start : blocks.end] if isinstance(layer, CacheLayerMixin)]
     proxy = weakref.proxy(cache)  # a cycle would keep its memory after the session has ended
 
     def get_seq_length(layer_idx: int = 0) -> int:

@@ -100,7 +100,7 @@ def chat_prompt(
         if is_tekken(tokenizer):
             return _tekken_prompt(tokenizer, messages, tools)
         text = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
-    except (TemplateError, TypeError, ValueError, *_mistral_errors(tokenizer)) as error:
+    except _refusals(tokenizer) as error:
         raise InvalidRequestError(f"The model's chat template refuses these messages: {one_line(str(error))}") from None
     # The template writes the special tokens itself, so the tokenizer must add none.
     tokens = list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
@@ -109,10 +109,10 @@ def chat_prompt(
     return _with_images(tokens, images, tokenizer, processor) if images else Prompt(tokens, {})
 
 
-def _mistral_errors(tokenizer: Any) -> list[type[Exception]]:
-    if not is_tekken(tokenizer):
-        return []
-    return [import_extra("mistral_common.exceptions", "mistral").MistralCommonException, AssertionError]
+def _refusals(tokenizer: Any) -> tuple[type[Exception], ...]:
+    if is_tekken(tokenizer):
+        return import_extra("mistral_common.exceptions", "mistral").MistralCommonException, AssertionError, ValueError
+    return TemplateError, TypeError, ValueError
 
 
 def _with_images(tokens: list[int], images: list[Any], tokenizer: Any, processor: Any) -> Prompt:

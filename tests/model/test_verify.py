@@ -1,0 +1,82 @@
+"""The check that lets a family in must be able to fail."""
+
+import json
+import re
+from functools import partial
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING
+
+from tepals.core.errors import CheckpointError
+from tepals.model import attention, unpacked
+from tepals.model import span as span_module
+from tepals.model.anatomy import as_language_model
+from tepals.model.sizing import BlockSize
+from tepals.model.verify import examine
+from tests.hub import Hub, use_hub
+
+
+def config_of(family, **changes):
+    return as_language_model(CONFIG_MAPPING[family](**{"num_hidden_layers": 4} | changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "where", "name", "fault"),
+    [
+        (
+            "gemma2",
+            attention,
+            "_weights",
+            lambda scores, mask, _: (scores + (0 if mask is None else mask)).softmax(-1).nan_to_num(),
+        ),
+        ("gpt_oss", attention, "Scoring", lambda scale, *_, made=attention.Scoring: made(scale)),
+        ("mistral", span_module, "sliding_blocks", lambda _: (0, frozenset())),
+    ],
+    ids=["no cap", "no sinks", "no window"],
+)
+def test_a_fault_in_the_paged_path_sends_a_family_to_the_plain_one(monkeypatch, family, where, name, fault):
+    assert examine(config_of(family)).cache == "paged"
+    monkeypatch.setattr(where, name, fault)
+    assert examine(config_of(family)).cache == "session"
+
+
+def test_a_later_span_that_misreads_its_position_is_refused(monkeypatch):
+    monkeypatch.setattr(unpacked, "_answer_for_absent_layers", lambda *_: None)
+    with pytest.raises(CheckpointError, match="when it is split"):
+        examine(config_of("falcon"))
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"), [("bert", "run by an encoder"), ("rwkv", "state"), ("gemma3n_text", "share their keys")]
+)
+def test_what_cannot_be_split_is_refused_with_its_reason(family, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        examine(as_language_model(CONFIG_MAPPING[family]()))
+
+
+def test_sliding_blocks_and_latent_caches_are_sized_as_they_are_kept():
+    sliding, full = (
+        BlockSize.of(config_of("mistral", sliding_window=window), torch.bfloat16) for window in (4096, None)
+    )
+    assert full.peak(4, 1 << 17) - sliding.peak(4, 1 << 17) == 4 * (131072 - 32768) * full.cache_token
+    assert BlockSize.of(config_of("deepseek_v3"), torch.bfloat16).cache_token == 2 * (512 + 64)
+
+
+def test_check_reports_on_a_hub_model_without_its_weights(swarm, tmp_path):
+    def check(name, settings):
+        (folder := tmp_path / name).mkdir()
+        (folder / "config.json").write_text(json.dumps(settings))
+        with Hub(folder) as hub:
+            done = swarm.command(
+                "check", f"someone/{name}", "--cache_dir", tmp_path, sabotage=partial(use_hub, hub.url)
+            )
+            code = done.exit_code()
+            hub.shutdown()
+        assert {file for _, file, _ in hub.requests} == {"config.json"}
+        return code, done.log
+
+    code, report = check("unlisted", {"model_type": "stablelm", "num_hidden_layers": 4, "dtype": "bfloat16"})
+    assert code == 0 and re.search(r"Verdict +exact\nPath +fast.*A block +151\.3 MiB in bfloat16", report, re.S)
+    code, report = check("refused", {"model_type": "llama", "quantization_config": {"quant_method": "awq"}})
+    assert code == 1 and "(llama) cannot be served: its weights were quantised with awq" in report.splitlines()[-1]
