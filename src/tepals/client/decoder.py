@@ -11,7 +11,7 @@ from tepals.client.cache import RemoteCache
 from tepals.client.sequential import RemoteSequential
 from tepals.client.session import InferenceSession, gather_inputs
 from tepals.core.errors import InvalidRequestError
-from tepals.model.anatomy import one_for_all, parent_of, with_layers
+from tepals.model.anatomy import Labels, one_for_all, parent_of, with_layers
 from tepals.model.families import traits_of
 from tepals.model.inputs import check_positions
 
@@ -26,6 +26,7 @@ class RemoteDecoder:
     stock_class: Any
     config: Any
     layers_path: str
+    layer_labels: list[Labels]
     layer_results: int
 
     @property
@@ -101,7 +102,7 @@ class RemoteDecoder:
         # Some families work out positions from the mask, on this side of the blocks.
         kwargs["attention_mask"] = _whole_mask(session, mask, rows, length, self.device)
         kwargs["cache"] = None if lone and use_cache is False else cache
-        layers = one_for_all(remote_layers, len(blocks), self.layer_results)
+        layers = one_for_all(remote_layers, self.layer_labels, self.layer_results)
         return with_layers(self, self.layers_path, layers).forward(**kwargs)  # type: ignore[arg-type]
 
     def _check_tokens(self, ids: torch.Tensor | None, embeds: torch.Tensor | None, kwargs: Any) -> tuple[int, int]:

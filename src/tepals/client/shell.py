@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from tepals.client.decoder import RemoteDecoder
 from tepals.client.generation import RemoteGeneration
 from tepals.client.sequential import RemoteSequential
-from tepals.model.anatomy import find_layers, parent_of
+from tepals.model.anatomy import find_layers, labels_of, parent_of
 from tepals.model.attention import PACKED_ATTENTION
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.families import Family
@@ -22,6 +22,7 @@ def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dty
     def prune(model: Any, config: PreTrainedConfig) -> None:
         stock.__init__(model, config)
         model.layers_path = find_layers(model)
+        model.layer_labels = labels_of(model.get_submodule(model.layers_path))
         model.set_submodule(model.layers_path, nn.ModuleList())
 
     pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
@@ -37,7 +38,7 @@ def attach(model: Any, family: Family, blocks: RemoteSequential) -> None:
     if family.cache == "paged":
         parent_of(model, path).config._attn_implementation = PACKED_ATTENTION  # so that it builds no masks in vain
     for part, within in {model.base_model: path.partition(".")[2], model: path}.items():
-        part.layers_path, part.layer_results = within, family.results
+        part.layers_path, part.layer_labels, part.layer_results = within, model.layer_labels, family.results
         part.__class__ = _distributed(part.__class__)
 
 

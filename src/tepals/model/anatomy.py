@@ -3,8 +3,9 @@
 import copy
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tepals.core.errors import CheckpointError
 from tepals.model.families import traits_of
 
 Layer = Callable[..., Any]
+Labels = dict[str, str]
 
 _UNSTATED_LIMIT = 1 << 20  # for a model whose positions have no end
 _BUILDING = threading.RLock()  # transformers changes global settings while it builds a model
@@ -105,12 +107,22 @@ def as_result(hidden: torch.Tensor, results: int) -> Any:
     return (hidden, *[None] * (results - 1)) if results else hidden
 
 
-def one_for_all(blocks: Callable[[torch.Tensor], torch.Tensor], count: int, results: int) -> list[Layer]:
+def labels_of(layers: Iterable[nn.Module]) -> list[Labels]:
+    """Some decoders ask each layer what kind it is, so whatever stands in for one must say the same."""
+    return [{name: value for name, value in vars(layer).items() if type(value) is str} for layer in layers]
+
+
+def stand_ins(run: Callable[..., Any], labels: Sequence[Labels]) -> list[Layer]:
+    """Layers that call `run` with their number, and then their own arguments."""
+    layers = [partial(run, block) for block in range(len(labels))]
+    for layer, own in zip(layers, labels, strict=True):
+        vars(layer).update(own)
+    return list(layers)
+
+
+def one_for_all(blocks: Callable[[torch.Tensor], torch.Tensor], labels: Sequence[Labels], results: int) -> list[Layer]:
     """Layers of which the first runs all the blocks, and the rest do nothing."""
-    return [
-        lambda hidden, *_, **__: as_result(blocks(hidden), results),
-        *[lambda hidden, *_, **__: as_result(hidden, results)] * (count - 1),
-    ]
+    return stand_ins(lambda block, hidden, *_, **__: as_result(hidden if block else blocks(hidden), results), labels)
 
 
 class CountingCache(Cache):

@@ -11,7 +11,15 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
-from tepals.model.anatomy import as_result, find_layers, language_model_class, parent_of, with_layers
+from tepals.model.anatomy import (
+    as_result,
+    find_layers,
+    labels_of,
+    language_model_class,
+    parent_of,
+    stand_ins,
+    with_layers,
+)
 from tepals.model.attention import PACKED_ATTENTION, attending_by
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.families import Family, short_rope_limit
@@ -23,6 +31,8 @@ Prompter = Callable[[torch.Tensor, int], torch.Tensor]  # adds the prompts for a
 
 class Absent(nn.Module):
     """Stands in for a part that someone else holds. What it returns broadcasts with anything, and is never used."""
+
+    weight = torch.empty(0)
 
     def forward(self, given: Any = None, *_: Any, **__: Any) -> torch.Tensor:
         return given if isinstance(given, torch.Tensor) and given.ndim == 3 else torch.zeros(())
@@ -42,7 +52,7 @@ class StockBlocks(nn.Module):
         """Takes the span's layers, and a copy of their decoder that has no weights of its own."""
         super().__init__()
         layers, self._name, self._family = model.get_submodule(path), path.rpartition(".")[2], family
-        self._count = len(layers)
+        self._labels = labels_of(layers)
         self.held = nn.ModuleDict({str(block): layers[block] for block in span.indices})
         self.decoder = decoder = copy.copy(parent_of(model, path))
         decoder._modules = decoder._modules | {name: Absent() for _, name in _weighty_siblings(decoder, self._name)}
@@ -63,8 +73,10 @@ class StockBlocks(nn.Module):
             for parent, name in _weighty_siblings(model, paths[0]):
                 setattr(parent, name, Absent())
             layers = model.get_submodule(paths[0])
-            for block in set(range(len(layers))) - set(span.indices):
-                layers[block] = Absent()
+            for block, labels in enumerate(labels_of(layers)):
+                if block not in span.indices:
+                    layers[block] = Absent()
+                    vars(layers[block]).update(labels)
             for part in model.modules():
                 vars(part).get("all_tied_weights_keys", {}).clear()
 
@@ -116,7 +128,7 @@ class StockBlocks(nn.Module):
                 hidden = output[0] if results else output
             return as_result(passed, results)
 
-        twin = with_layers(self.decoder, self._name, [partial(run_layer, block) for block in range(self._count)])
+        twin = with_layers(self.decoder, self._name, stand_ins(run_layer, self._labels))
         if limit := short_rope_limit(self.decoder.config):
             vars(twin)["rotary_emb"] = partial(_longrope, self.decoder.rotary_emb, limit, far)
         if self._takes_positions:

@@ -22,7 +22,7 @@ _CEILINGS = {
     r"(?!max_window_layers|.*pattern).*window.*|local_attention|attention_chunk_size": 5,
     r"floor_scale|log_scaling_n_floor|index_topk|original_max_position_embeddings": 8,
     r"(mamba_)?chunk_size": 4,
-    r"num_experts_per_tok|moe_(top)?k|top_k(_experts)?|n_group|(mamba_)?n_groups|.*_key_heads": 2,
+    r"num_experts_per_tok(en)?|moe_(top)?k|top_k(_experts)?|n_group|(mamba_)?n_groups|.*_key_heads": 2,
     r"topk_group": 1,
     r".*(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
     r"qk_head_dim": 32,
@@ -68,6 +68,8 @@ def random_model(tiny: PreTrainedConfig, seed: int = 0) -> Any:
         noise = torch.randn(parameter.shape, generator=generator)
         if noise.ndim > 1 and "bias" not in name:
             weights[name] = noise * next(size for part, size in _SIZES.items() if part in name)
+        elif "A_log" in name:
+            weights[name] = noise / 10 - 2  # a recurrent state then lasts long enough to matter
         else:
             weights[name] = noise if "sink" in name else noise / 10 + ("bias" not in name)
     with building():

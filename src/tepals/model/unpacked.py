@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
@@ -84,6 +84,8 @@ def _answer_for_absent_layers(cache: Any, blocks: Blocks, position: int) -> None
         return int(layers[layer_idx].get_seq_length()) if is_own else position
 
     def get_mask_sizes(query_length: int, layer_idx: int) -> tuple[int, int]:
+        if layer_idx in blocks.indices and layers[layer_idx] in own:
+            return cast(tuple[int, int], layers[layer_idx].get_mask_sizes(query_length))
         sliding = getattr(layers[layer_idx], "is_sliding", False) if layer_idx < len(layers) else False
         alike = (layer.get_mask_sizes(query_length) for layer in own if layer.is_sliding == sliding)
         return next(alike, (position + query_length, 0))

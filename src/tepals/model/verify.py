@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -16,8 +17,10 @@ from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError
+from tepals.core.limits import PAGE_TOKENS
+from tepals.core.pages import pages_for
 from tepals.model import tiny
-from tepals.model.anatomy import CountingCache, building, find_layers, one_for_all, parent_of, with_layers
+from tepals.model.anatomy import CountingCache, building, find_layers, labels_of, one_for_all, parent_of, with_layers
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.families import CacheKind, Family, short_rope_limit
 from tepals.model.inputs import Inputs
@@ -109,14 +112,16 @@ class _Trial:
         raise CheckpointError(f"when it is split, {fault}")
 
     def fault(self, family: Family) -> str:
-        """What goes wrong when every block is a span of its own, if anything does."""
+        """What goes wrong when it is cut into spans of one block, or of three, if anything does."""
         mask = torch.ones_like(self._ids)
         mask[0, :_PADDING] = not family.pads
         # Unless it is given positions, a model may work them out from the mask, or not.
-        counted = [(mask.cumsum(1) - 1).clamp(min=0)] if family.pads and "position_ids" in self._takes else []
-        for position_ids in [*counted, None]:
+        counted = (mask.cumsum(1) - 1).clamp(min=0) if "position_ids" in self._takes else None
+        for position_ids, length in (counted, 1), (None, 3):
             try:
-                expected, actual = self._run(mask, position_ids, None), self._run(mask, position_ids, family)
+                given = {} if position_ids is None else {"position_ids": position_ids}
+                expected = self._model(self._ids, attention_mask=mask, use_cache=False, **given).logits
+                actual = self._split_logits(mask, position_ids, family, length)
             except Exception as error:
                 logger.debug("The tiny model failed", exc_info=True)
                 return f"it fails ({tiny.describe(error)})"
@@ -141,49 +146,39 @@ class _Trial:
             raise CheckpointError("its blocks pass on more than one stream of hidden states")
         return 0 if hidden is seen[0] else len(seen[0])
 
-    def _run(self, mask: torch.Tensor, position_ids: torch.Tensor | None, family: Family | None) -> torch.Tensor:
-        """The logits of the split model, step by step; or with no `family`, of the unsplit one."""
-        limit = short_rope_limit(self._config)
-        if family is None:
-            given = {} if position_ids is None else {"position_ids": position_ids}
-            return torch.as_tensor(self._model(self._ids, attention_mask=mask, use_cache=False, **given).logits)
-        count = len(self._model.get_submodule(self._path))
-        stack = StockBlocks(self._model, self._path, Blocks(0, count), family)
-        settings = SpanSettings(
-            blocks=Blocks(0, count), devices=(torch.device("cpu"),), dtype=torch.float32, cache_tokens=96
-        )
-        span, memories = (
-            Span(self._config, settings, family, stack, Counter()),
-            [dict[str, Any]() for _ in range(count)],
-        )
+    def _split_logits(
+        self, mask: torch.Tensor, position_ids: torch.Tensor | None, family: Family, length: int
+    ) -> torch.Tensor:
+        """Step by step, as a client and servers with spans of this length would make them."""
+        layers, cpu = self._model.get_submodule(self._path), torch.device("cpu")
+        whole = Blocks(0, len(layers))
+        stack = StockBlocks(self._model, self._path, whole, family)
+        settings = SpanSettings(blocks=whole, devices=(cpu,), dtype=torch.float32, cache_tokens=5 * PAGE_TOKENS)
+        span = Span(self._config, settings, family, stack, Counter())
+        memories = {part: dict[str, Any]() for part in whole.split(-(-len(whole) // length))}
         rows, logits = torch.arange(2), []
 
         def blocks(hidden: torch.Tensor) -> torch.Tensor:
-            for block, memory in enumerate(memories):
-                segment = Segment(
-                    replace(inputs, hidden=hidden), start, table, padded=family.pads, order=order, memory=memory
-                )
-                stranger = [Segment(Inputs(hidden[:1, :2].flip(2)), 0, [[4]])] * (family.cache == "paged")
-                hidden = span.run([*stranger, segment], Blocks(block, block + 1))[-1]
+            for part, memory in memories.items():
+                own = replace(step, inputs=replace(step.inputs, hidden=hidden), memory=memory)
+                strangers = [Segment(Inputs(hidden[:1, :2].flip(2)), 0, [[4]])] * (family.cache == "paged")
+                hidden = span.run([*strangers, own], part)[-1]
             return hidden
 
-        client = with_layers(self._model, self._path, one_for_all(blocks, count, family.results))
+        client = with_layers(self._model, self._path, one_for_all(blocks, labels_of(layers), family.results))
         try:
             for start, end in itertools.pairwise(_EDGES):
                 order = (1, 0) if start == _SWAP_AT else None
                 rows = rows.flip(0) if order else rows
-                table = [[2 * row, 2 * row + 1][: -(-end // 16)] for row in rows.tolist()]
                 given = {} if position_ids is None else {"position_ids": position_ids[rows, start:end]}
                 inputs = Inputs(torch.empty(2, end - start, 0), mask[rows, start:end].byte(), given.get("position_ids"))
-                inputs = inputs.reaching(_EDGES[-1], limit)
-                output = client(
-                    self._ids[rows, start:end],
-                    attention_mask=mask[rows, :end],
-                    cache=CountingCache(lambda start=start: start),  # type: ignore[misc]
-                    use_cache=True,
-                    **given,
+                inputs = inputs.reaching(_EDGES[-1], short_rope_limit(self._config))
+                table = [[2 * row, 2 * row + 1][: pages_for(end)] for row in rows.tolist()]
+                step = Segment(inputs, start, table, padded=family.pads, order=order)
+                cache, ids = CountingCache(partial(int, start)), self._ids[rows, start:end]
+                logits.append(
+                    client(ids, attention_mask=mask[rows, :end], cache=cache, use_cache=True, **given).logits[rows]
                 )
-                logits.append(output.logits[rows])
         finally:
             stack.use_plain_attention()
         return torch.cat(logits, 1)
