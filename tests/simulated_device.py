@@ -75,4 +75,4 @@ def install(misplace=None):
     if misplace == "cache":
         PagePool._allocate = lambda pool, like: torch.empty(pool.pages * 16, *like.shape[1:], dtype=like.dtype)
     elif misplace == "positions":
-        PagePool.__init__ = lambda pool, pages, device: make_pool(pool, pages, torch.device("cpu"))
+        PagePool.__init__ = lambda pool, pages, *_: make_pool(pool, pages, torch.device("cpu"))

@@ -22,8 +22,11 @@ import pytest
 
 import tepals
 from tepals.cli.main import main
+from tests.daemon import use_unpacked_daemon
 
 PATIENCE = 90
+
+use_unpacked_daemon()
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["tests.preload"])

@@ -35,6 +35,7 @@ def test_w2_other_weights_under_the_same_name_are_never_routed_to(swarm, llama, 
 
 
 def test_w3_one_live_peer_is_enough_and_a_closed_one_is_named(steady, swarm, llama, local):
+    assert swarm.address
     swarm.bootstrap.kill()
     remote = steady.client(llama, initial_peers=[swarm.address, steady.address])
     assert_close(remote(tokens(1, 4)).logits, local(tokens(1, 4)).logits)

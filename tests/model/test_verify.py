@@ -12,6 +12,7 @@ from tepals.core.errors import CheckpointError
 from tepals.model import attention, unpacked
 from tepals.model import span as span_module
 from tepals.model.anatomy import as_language_model
+from tepals.model.families import Family
 from tepals.model.sizing import BlockSize
 from tepals.model.verify import examine
 from tests.hub import Hub, use_hub
@@ -41,10 +42,10 @@ def test_a_fault_in_the_paged_path_sends_a_family_to_the_plain_one(monkeypatch, 
     assert examine(config_of(family)).cache == "session"
 
 
-def test_a_later_span_that_misreads_its_position_is_refused(monkeypatch):
+def test_a_later_span_that_misreads_its_position_loses_what_that_would_spoil(monkeypatch):
+    assert examine(config_of("falcon")) == Family(cache="session", pads=True, results=2)
     monkeypatch.setattr(unpacked, "_answer_for_absent_layers", lambda *_: None)
-    with pytest.raises(CheckpointError, match="when it is split"):
-        examine(config_of("falcon"))
+    assert examine(config_of("falcon")) == Family(cache="stepwise", pads=False, results=2)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_check_reports_on_a_hub_model_without_its_weights(swarm, tmp_path):
             )
             code = done.exit_code()
             hub.shutdown()
-        assert {file for _, file, _ in hub.requests} == {"config.json"}
+        assert not any("safetensors" in file for _, file, _ in hub.requests)
         return code, done.log
 
     code, report = check("unlisted", {"model_type": "stablelm", "num_hidden_layers": 4, "dtype": "bfloat16"})
