@@ -32,7 +32,7 @@ Prompter = Callable[[torch.Tensor, int], torch.Tensor]  # adds the prompts for a
 class Absent(nn.Module):
     """Stands in for a part that someone else holds. What it returns broadcasts with anything, and is never used."""
 
-    weight = torch.empty(0)
+    weight = torch.empty(0, 0)
 
     def forward(self, given: Any = None, *_: Any, **__: Any) -> torch.Tensor:
         return given if isinstance(given, torch.Tensor) and given.ndim == 3 else torch.zeros(())
