@@ -111,8 +111,8 @@ class Checkpoint:
         for shard in self._shards(wanted):
             with self._reading(shard), self._shard(shard) as path, safe_open(path, framework="pt") as stored:
                 for name in filter(wanted, stored.keys()):
-                    # A tensor is a view of its file, which would then keep its space on disk even when evicted.
-                    tensors[name] = stored.get_tensor(name).clone() if self.max_disk_space else stored.get_tensor(name)
+                    # A view would keep its whole file mapped: in our memory, and on the disk even when evicted.
+                    tensors[name] = stored.get_tensor(name).clone()
         return tensors
 
     def of_blocks(self, keeps: Callable[[int | None], bool]) -> Callable[[str], bool]:

@@ -34,7 +34,8 @@ class Absent(nn.Module):
 
     weight = torch.empty(0, 0)
 
-    def forward(self, given: Any = None, *_: Any, **__: Any) -> torch.Tensor:
+    def forward(self, given: Any = None, *_: Any, inputs_embeds: Any = None, **__: Any) -> torch.Tensor:
+        given = given if inputs_embeds is None else inputs_embeds
         return given if isinstance(given, torch.Tensor) and given.ndim == 3 else torch.zeros(())
 
 
