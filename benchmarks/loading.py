@@ -55,7 +55,7 @@ def peaks(swarm, folder):
     client = subprocess.run(
         [sys.executable, "-c", CLIENT, folder, swarm.address], capture_output=True, text=True, check=True
     )
-    return peak_mib(Path(f"/proc/{server.process.pid}/status").read_text()), peak_mib(client.stdout)
+    return peak_mib(Path(f"/proc/{server.pid}/status").read_text()), peak_mib(client.stdout)
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def stall(model, servers, block, number, expected):
 
 
 def memory_mib(child):
-    process = psutil.Process(child.process.pid)
+    process = psutil.Process(child.pid)
     return sum(member.memory_full_info().pss for member in [process, *process.children()]) / 2**20
 
 

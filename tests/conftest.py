@@ -20,6 +20,14 @@ settings.register_profile("tepals", deadline=None, derandomize=True, database=No
 settings.load_profile("tepals")
 
 
+_SLOW_FIRST = ("test_demo", "test_families", "test_real_weights", "test_lifecycle", "test_nat", "test_page")
+
+
+def pytest_collection_modifyitems(items):
+    """A long module that began last would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.stem not in _SLOW_FIRST)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _quick_collections():
     """Loading a model collects garbage, which takes long among all that is already here."""
@@ -29,7 +37,8 @@ def _quick_collections():
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_folders(tmp_path_factory):
-    os.environ["TEPALS_CACHE"] = str(tmp_path_factory.mktemp("memo"))
+    own = tmp_path_factory.getbasetemp()
+    os.environ["TEPALS_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "memo")
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
 
 
@@ -77,6 +86,13 @@ def pair(request, steady):
     """(remote, local), for each family."""
     source = request.getfixturevalue(request.param)
     return steady.client(source), models.local_model(source)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """A swarm of one bootstrap node, for a module's tests."""
+    with Swarm(tmp_path_factory.mktemp("shared")) as swarm:
+        yield swarm
 
 
 @pytest.fixture

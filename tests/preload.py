@@ -2,8 +2,7 @@
 
 import gc
 
-import transformers.models.gpt2.modeling_gpt2
-import transformers.models.llama.modeling_llama  # noqa: F401
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import tepals.client.auto
 import tepals.gateway.app
@@ -11,4 +10,5 @@ import tepals.monitor.service
 import tepals.server.server  # noqa: F401
 import tests.swarm  # noqa: F401
 
+get_checkpoint_conversion_mapping("llama")  # it compiles a thousand patterns
 gc.freeze()  # or each peer would spend half its start on collecting among the libraries' objects

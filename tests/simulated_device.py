@@ -3,6 +3,7 @@
 import threading
 
 import torch
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -48,6 +49,8 @@ def _compute(func, args, kwargs):
         on_device = torch.device(kwargs["device"]).type == "sim"
         kwargs = kwargs | {"device": "cpu"} if on_device else kwargs
     plain_args, kwargs = tree_map(lambda leaf: leaf.on_cpu if isinstance(leaf, _OnDevice) else leaf, (args, kwargs))
+    if func is torch.ops.aten.histc.default:  # on an accelerator it is given integers, which a CPU's refuses
+        plain_args = plain_args[0].float(), *plain_args[1:]
     result = func(*plain_args, **kwargs)
     if func._schema.is_mutable:
         return args[0]
@@ -65,12 +68,23 @@ def install(misplace=None):
 
     def run_and_inspect(span, segments, blocks):
         outputs = run_span(span, segments, blocks)
+        if span.settings.devices[0].type == "cpu":  # the trial of a tiny model
+            return outputs
         # Copying across devices is legal, so the cache's place is checked outright.
         (pool,) = span.pools
         cache = [pool.attended, *(tensor for pair in pool.blocks.values() for tensor in pair)]
+        if span.family.cache != "paged":
+            layers = [vars(layer) for layer in segments[0].memory["past"].cache.layers]
+            cache = [leaf for leaf in tree_leaves(layers) if isinstance(leaf, torch.Tensor) and leaf.ndim]
         assert len(cache) > 1 and {tensor.device.type for tensor in cache} == {"sim"}
         return outputs
 
+    def tensor(values, make=torch.tensor, device=None, **options):
+        """torch's own makes the tensor out of a dispatch mode's sight."""
+        return make(values, **options) if device is None else make(values, **options).to(device)
+
+    _device_constructors()  # it remembers the real function, by which transformers knows when it is building a skeleton
+    torch.tensor = tensor
     threading.Thread.run, Span.run = run_on_device, run_and_inspect
     if misplace == "cache":
         PagePool._allocate = lambda pool, like: torch.empty(pool.pages * 16, *like.shape[1:], dtype=like.dtype)

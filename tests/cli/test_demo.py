@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -34,6 +35,10 @@ def local_reply(source, question, **options):
     prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     new = local_model(source).generate(**prompt, **options)[0, prompt.input_ids.shape[1] :]
     return tokenizer.decode(new, skip_special_tokens=True)
+
+
+def pipe_in(path, peers):
+    sys.stdin, os.environ["TEPALS_INITIAL_PEERS"] = path.open(), peers
 
 
 def alive(processes):
@@ -68,14 +73,16 @@ def test_installed_from_git_by_way_of_a_wheel_it_answers_each_piped_line(tmp_pat
 
 
 @pytest.mark.parametrize(("flags", "options"), [([], {}), (["--temperature", "0"], {"do_sample": False})], ids=str)
-def test_chat_samples_as_the_generation_config_says_unless_flags_differ(swarm, babbler, flags, options):
+def test_chat_samples_as_the_generation_config_says_unless_flags_differ(swarm, babbler, tmp_path, flags, options):
     swarm.serve(babbler, "0:8")
-    environment = os.environ | {"TEPALS_INITIAL_PEERS": swarm.address}
+    (question := tmp_path / "question").write_text("Hi\n")
     words = ["chat", babbler, "--seed", "5", "--max_new_tokens", "10", *flags]
-    done = run(sys.executable, "-m", "tepals", *words, input="Hi\n", env=environment)
+    chat = swarm.command(*words, sabotage=partial(pipe_in, question, swarm.address))
     local_model(babbler)
     torch.manual_seed(5)
-    assert done.stdout == local_reply(babbler, "Hi", max_new_tokens=10, **options) + "\n"
+    assert (
+        chat.exit_code() == 0 and f"\n{local_reply(babbler, 'Hi', max_new_tokens=10, **options)}\n10 tokens" in chat.log
+    )
 
 
 def test_chat_names_a_missing_tokenizer(steady, swarm, llama):
@@ -106,7 +113,7 @@ def test_ctrl_c_in_a_terminal_leaves_no_process(babbler, tmp_path):
         wait_until(lambda: len(tmux("capture-pane", "-p", "-S", "-").partition("> Hello")[2].split()) > 5, "a reply")
         tmux("send-keys", "C-c")
         screen_has("exit code 130")
-        assert not alive(family)
+        wait_until(lambda: not alive(family), "the swarm to stop")
         assert "Traceback" not in tmux("capture-pane", "-p", "-S", "-")
     finally:
         tmux("kill-server")

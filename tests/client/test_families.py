@@ -5,9 +5,11 @@ import torch
 from transformers import CONFIG_MAPPING
 
 import tepals
+from tepals.core.limits import PAGE_TOKENS
+from tests import simulated_device
 from tests.families import assert_splits_exactly, save_tiny, words
 from tests.models import OnToken, assert_close, assert_same, exactly
-from tests.swarm import Swarm
+from tests.swarm import record_of, wait_until
 
 PAGED = "mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3 phi3 gpt_oss deepseek_v3 glm4_moe olmo2 granite"
 UNPAGED = "bloom falcon qwen3_next qwen3_5"
@@ -20,20 +22,14 @@ def shallow(family, **changes):
     return CONFIG_MAPPING[family](**({"text_config": changes} if family in ("gemma3", "qwen3_5") else changes))
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Swarm(tmp_path_factory.mktemp("families")) as swarm:
-        yield swarm
-
-
 @pytest.fixture
 def split(shared, tmp_path):
     """Serves a tiny model of a config on some spans. Returns (remote, local, servers)."""
     started = []
 
-    def serve(config, spans=("0:2", "2:6"), flags=()):
+    def serve(config, spans=("0:2", "2:6"), flags=(), sabotage=None):
         source, local = save_tiny(tmp_path, config, max_shard_size="200KB")
-        started.extend(shared.serve(source, *spans, flags=flags))
+        started.extend(shared.serve(source, *spans, flags=flags, sabotage=sabotage))
         return shared.client(source, route_timeout=10), local, started
 
     yield serve
@@ -64,6 +60,29 @@ def test_sliding_and_recurrent_caches_survive_a_long_rewind_and_a_lost_server(sp
     with remote.inference_session() as session:
         ours = remote.generate(ids, streamer=OnToken(3, lambda: shared.holder(session, 2).kill()), **options)
     assert_close(torch.stack(ours.logits), torch.stack(local.generate(ids, **options).logits))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "bloom", "qwen3_next"])
+def test_f4_windows_experts_latents_and_plain_caches_stay_on_their_device(split, family):
+    config = shallow(family, num_hidden_layers=4)
+    remote, local, _ = split(config, ["0:4"], ["--device", "sim:0"], simulated_device.install)
+    assert_splits_exactly(remote, local)
+
+
+def test_recurrent_states_and_each_beams_copy_count_against_the_cache(split):
+    remote, _, (server,) = split(shallow("qwen3_next"), ["0:6"], ["--update_period", "0.5", "--expiration", "60"])
+
+    def used():
+        record = record_of(remote, server)
+        return record.cache_tokens - record.free_tokens
+
+    with remote.inference_session() as session:
+        remote(words(1, 1))
+        one_row = wait_until(used, "a record that counts the session")
+        session.reorder(torch.zeros(4, dtype=torch.long))
+        remote(words(4, 1))
+        wait_until(lambda: used() == 4 * one_row, "a record that counts four rows")
+    assert one_row > PAGE_TOKENS
 
 
 def test_longrope_goes_by_each_calls_own_reach(split):

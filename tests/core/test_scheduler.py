@@ -5,7 +5,7 @@ import pytest
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS, STEP_WINDOW
-from tepals.core.pages import PageLedger, distinct_pages
+from tepals.core.pages import PageLedger
 from tepals.core.scheduler import IDLE_SECONDS, REWIND_TOKENS, Job, Scheduler, Window
 
 SPAN = Blocks(0, 4)
@@ -127,4 +127,9 @@ def test_rows_that_share_pages_read_back_what_they_wrote(seed):
         for pages, row in zip(table, rows, strict=True):
             memory |= {(pages[at // PAGE_TOKENS], at % PAGE_TOKENS): row[at] for at in range(position, end)}
         assert [[memory[pages[at // PAGE_TOKENS], at % PAGE_TOKENS] for at in range(end)] for pages in table] == rows
-        assert ledger.free == expected_free == 400 - distinct_pages(table)
+        assert (
+            ledger.free
+            == expected_free
+            == 400 - len({page for row in table for page in row})
+            == 400 - ledger.freed([table])
+        )

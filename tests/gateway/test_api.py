@@ -16,13 +16,6 @@ from tepals.gateway.config import MAX_BODY_BYTES, MAX_NESTING, MAX_SCHEMA_DEPTH
 from tepals.model.checkpoint import Checkpoint
 from tests.gateway.callers import HELLO, metric, start_gateway
 from tests.models import SMOL, assert_close, local_model
-from tests.swarm import Swarm
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Swarm(tmp_path_factory.mktemp("gateways")) as swarm:
-        yield swarm
 
 
 @pytest.fixture(scope="module")

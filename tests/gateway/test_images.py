@@ -25,7 +25,6 @@ from transformers import (
 from tepals.client.text.stream import Detokenizer
 from tests.gateway.callers import start_gateway
 from tests.models import SMOL, assert_close, assert_same, exactly
-from tests.swarm import Swarm
 
 QUESTION = "这张图片里有什么"
 SIZES = {
@@ -59,12 +58,6 @@ def saved(folder, config):
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder, max_shard_size="1MB")
     return str(folder), AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with Swarm(tmp_path_factory.mktemp("images")) as swarm:
-        yield swarm
 
 
 @pytest.fixture(scope="module")

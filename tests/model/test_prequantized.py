@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GptOssConfig
 
+from tepals.model.checkpoint import Checkpoint
 from tepals.model.quantized import bitsandbytes
+from tepals.model.sizing import BlockSize
 from tests.models import assert_close, llama_config, save_random, tokens
 
 
@@ -52,21 +54,37 @@ def mxfp4(folder):
     return rewrite(save_random(folder, config), change, {"quant_method": "mxfp4"})
 
 
-def nf4(folder):
+def with_bitsandbytes(folder, **options):
     bitsandbytes()
     source = save_random(folder / "plain", llama_config(intermediate_size=128), dtype=torch.float32)
-    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-    AutoModelForCausalLM.from_pretrained(source, quantization_config=settings).save_pretrained(folder / "nf4")
-    return str(folder / "nf4")
+    model = AutoModelForCausalLM.from_pretrained(source, quantization_config=BitsAndBytesConfig(**options))
+    model.save_pretrained(folder / "quantised")
+    return str(folder / "quantised")
 
 
-@pytest.mark.parametrize("make", [fp8, mxfp4, nf4])
+def nf4(folder):
+    return with_bitsandbytes(folder, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+
+
+def int8(folder):
+    return with_bitsandbytes(folder, load_in_8bit=True)
+
+
+@pytest.mark.parametrize("make", [nf4, int8])
+def test_a_bitsandbytes_checkpoint_is_sized_as_it_is_kept(tmp_path, make):
+    checkpoint = Checkpoint(make(tmp_path))
+    files = sum(tensor.nbytes for tensor in checkpoint.tensors(lambda name: ".layers.0." in name).values())
+    assert 0.9 < BlockSize.of(checkpoint.config(), torch.float32).stored / files < 1.1
+
+
+@pytest.mark.parametrize("make", [fp8, mxfp4, nf4, int8])
 def test_a_quantised_checkpoint_gives_what_transformers_makes_of_it(swarm, tmp_path, make):
     torch.manual_seed(0)
     source = make(tmp_path / "model")
     servers = swarm.serve(source, "0:3", "3:8")
     local = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
     assert_close(
-        swarm.client(source)(tokens(1, 20)).logits, (local if make is nf4 else local.float())(tokens(1, 20)).logits
+        swarm.client(source)(tokens(1, 20)).logits,
+        (local if make in (nf4, int8) else local.float())(tokens(1, 20)).logits,
     )
     assert not any("WARNING" in server.log for server in servers)

@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
             print(*lines, sep="\n", flush=True)
             await _keep_counting(node, args.refresh_period)
 
-    return run_until_stopped(live(), exit_with_stdin=args.exit_with_stdin)
+    return run_until_stopped(live())
 
 
 async def _keep_counting(node: "Node", period: float) -> None:

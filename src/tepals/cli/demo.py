@@ -2,11 +2,15 @@
 
 import argparse
 import os
+from typing import TYPE_CHECKING
 
 from tepals.cli import chat, options
 from tepals.cli.local_swarm import LocalSwarm
 from tepals.core.blocks import Blocks
 from tepals.core.text import one_line
+
+if TYPE_CHECKING:
+    from tepals.model.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,16 +28,9 @@ def run(args: argparse.Namespace) -> int:
     console = chat.status_console()
     console.print(f"Fetching {one_line(args.model)}…", style="dim")
 
-    from tepals.client.text.prompts import load_processor, load_tokenizer
-    from tepals.model.verify import family_of
-
-    checkpoint = options.checkpoint(args)
-    spans = Blocks(0, checkpoint.config().num_hidden_layers).split(args.servers)
-    family_of(checkpoint)
-    load_processor(checkpoint, load_tokenizer(checkpoint))
-    checkpoint.fetch()
-
     with LocalSwarm() as swarm:
+        checkpoint = _fetch(args)
+        spans = Blocks(0, checkpoint.config().num_hidden_layers).split(args.servers)
         with console.status(f"Starting a bootstrap node and {len(spans)} servers…"):
             address = swarm.start_bootstrap()
             console.print(f"Bootstrap node: {address}", style="dim")
@@ -41,8 +38,20 @@ def run(args: argparse.Namespace) -> int:
             servers = [swarm.start_server(str(checkpoint.folder), span, *flags) for span in spans]
             monitor, gateway = swarm.start_monitor(), swarm.start_gateway(str(checkpoint.folder), *flags)
             for server in servers:
-                console.print(f"Server {server.process.pid}: {server.wait_for(r'Started: (.*)')}", style="dim")
+                console.print(f"Server {server.pid}: {server.wait_for(r'Started: (.*)')}", style="dim")
             console.print("Health monitor:", monitor.wait_for(r"is at (\S+)"))
             url = gateway.wait_for(r"is at (\S+)")
             console.print(f"Chat page: {url}\nOpenAI API: {url}/v1")
         return chat.converse(args, {"initial_peers": [address]})
+
+
+def _fetch(args: argparse.Namespace) -> "Checkpoint":
+    """Whatever is wrong with the model is found before its weights are downloaded."""
+    from tepals.client.text.prompts import load_processor, load_tokenizer
+    from tepals.model.verify import family_of
+
+    checkpoint = options.checkpoint(args)
+    family_of(checkpoint)
+    load_processor(checkpoint, load_tokenizer(checkpoint))
+    checkpoint.fetch()
+    return checkpoint

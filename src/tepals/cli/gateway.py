@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             return not was_draining
 
         logger.info("The gateway is at %s (the chat page), and its API under /v1", url_of(listener))
-        return run_until_stopped(site.serve([listener]), drain, exit_with_stdin=args.exit_with_stdin)
+        return run_until_stopped(site.serve([listener]), drain)
 
 
 def _keys(args: argparse.Namespace) -> list[str]:

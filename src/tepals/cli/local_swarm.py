@@ -1,5 +1,6 @@
 """A swarm of child processes on loopback, none of which outlives its parent."""
 
+import json
 import os
 import re
 import signal
@@ -12,25 +13,27 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
+import psutil
+
 from tepals.core.blocks import Blocks
 from tepals.core.errors import TepalsError
 from tepals.core.text import one_line
 
 _START_SECONDS = 1800.0  # loading a large model from a slow disk
-_STOP_SECONDS = 3.0
+_STOP_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Child:
     name: str
-    process: subprocess.Popen[bytes]
+    pid: int
     log: Path
 
     def wait_for(self, pattern: str) -> str:
         """The first group of `pattern`, once a whole line of the log has it."""
         deadline = time.monotonic() + _START_SECONDS
         while not (found := re.search(pattern + r".*\n", text := self.log.read_text(errors="replace"))):
-            if self.process.poll() is not None or time.monotonic() > deadline:
+            if not psutil.pid_exists(self.pid) or time.monotonic() > deadline:
                 last = self.log.read_text(errors="replace").strip().rpartition("\n")[2] or text
                 raise TepalsError(f"The {self.name} did not start: {one_line(last)}")
             time.sleep(0.05)
@@ -38,8 +41,10 @@ class Child:
 
     def signal(self, number: int) -> None:
         """Reaches its libp2p daemon too."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, number)
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            for member in [process, *process.children()]:
+                member.send_signal(number)
 
 
 class LocalSwarm:
@@ -48,20 +53,25 @@ class LocalSwarm:
     def __enter__(self) -> Self:
         self._folder = TemporaryDirectory(prefix="tepals-swarm-")
         self._children: list[Child] = []
+        # In a session of its own, Ctrl-C reaches only the parent. If the parent is killed, the pipe closes.
+        self._nursery = subprocess.Popen(
+            [sys.executable, "-m", "tepals.cli.nursery"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={name: value for name, value in os.environ.items() if name != "TEPALS_INITIAL_PEERS"},
+            start_new_session=True,
+        )
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            for child in self._children:
-                child.process.terminate()
-            deadline = time.monotonic() + _STOP_SECONDS
-            for child in self._children:
-                with suppress(subprocess.TimeoutExpired):
-                    child.process.wait(max(0.0, deadline - time.monotonic()))
+            with suppress(subprocess.TimeoutExpired):
+                self._nursery.communicate(timeout=_STOP_SECONDS if self._children else 0)
         finally:
-            for child in self._children:
-                child.signal(signal.SIGKILL)
-                child.process.communicate()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._nursery.pid, signal.SIGKILL)
+            self._nursery.wait()
             self._folder.cleanup()
 
     def start_bootstrap(self) -> str:
@@ -88,15 +98,11 @@ class LocalSwarm:
 
     def _start(self, name: str, *arguments: str) -> Child:
         log = Path(self._folder.name, f"{len(self._children)}.log")
-        with log.open("wb") as output:
-            # In a session of its own, Ctrl-C reaches only the parent. If the parent is killed, the pipe closes.
-            process = subprocess.Popen(
-                [sys.executable, "-m", "tepals", *arguments, "--exit_with_stdin"],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env={name: value for name, value in os.environ.items() if name != "TEPALS_INITIAL_PEERS"},
-                start_new_session=True,
-            )
-        self._children.append(Child(name, process, log))
+        log.touch()
+        assert self._nursery.stdin and self._nursery.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps([str(log), arguments]), file=self._nursery.stdin, flush=True)
+        if not (pid := self._nursery.stdout.readline()):
+            raise TepalsError(f"The {name} did not start: the process that starts the swarm has ended")
+        self._children.append(Child(name, int(pid), log))
         return self._children[-1]

@@ -40,4 +40,4 @@ def run(args: argparse.Namespace) -> int:
     swarm = f"private-{config.swarm_key.proof('history', '').hex()[:16]}" if config.swarm_key else peer
     own = user_data_path("tepals") / "monitor" / f"{swarm}.sqlite"
     work = serve(config, invitation, args.update_period, (args.history_path or own), listener)
-    return run_until_stopped(work, exit_with_stdin=args.exit_with_stdin)
+    return run_until_stopped(work)

@@ -148,14 +148,12 @@ def add_node(parser: argparse.ArgumentParser) -> None:
     add("--host_maddrs", nargs="+", metavar="ADDR", help="where to listen, in full (default: every IPv4 interface)")
     add("--announce_maddrs", nargs="+", metavar="ADDR", help="where others reach it, in full")
     add("--identity_path", type=path, metavar="FILE", help="its key, created if absent (default: in your data folder)")
-    add("--exit_with_stdin", action="store_true", help=argparse.SUPPRESS)
 
 
 def add_site(parser: argparse.ArgumentParser, port: int) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="where to listen; 0.0.0.0 is open to all (default: 127.0.0.1)")
     add("--port", type=number(int, 0, 65535), default=port, metavar="N", help=f"0 is any free one (default: {port})")
-    add("--exit_with_stdin", action="store_true", help=argparse.SUPPRESS)
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:

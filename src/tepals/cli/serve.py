@@ -111,4 +111,4 @@ def run(args: argparse.Namespace) -> int:
         finally:
             view.cancel()
 
-    return run_until_stopped(serve(), server.drain, exit_with_stdin=args.exit_with_stdin)
+    return run_until_stopped(serve(), server.drain)

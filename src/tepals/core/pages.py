@@ -1,7 +1,8 @@
 """The ledger of cache pages: which rows hold which. It never touches a tensor."""
 
 import heapq
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from tepals.core.limits import PAGE_TOKENS
 
@@ -17,10 +18,6 @@ def pages_for(tokens: int) -> int:
 def near_tokens(cache_tokens: int, window: int) -> int:
     """The cache of a block that sees only a window. However long sessions grow, it needs no more."""
     return min(cache_tokens, max(_LEAST_NEAR_TOKENS, 8 * window))
-
-
-def distinct_pages(table: PageTable) -> int:
-    return len({page for row in table for page in row})
 
 
 class PageLedger:
@@ -60,16 +57,23 @@ class PageLedger:
 
     def needed(self, table: PageTable, position: int, end: int) -> int:
         """How many free pages `extend` would take."""
-        fresh = len(table) * (pages_for(end) - pages_for(position))
+        fresh = sum(pages_for(end) - len(row) for row in table)
         if position % PAGE_TOKENS == 0:
             return fresh
-        return fresh + len(table) - len({row[-1] for row in table})
+        written = Counter(row[-1] for row in table if row)
+        # The last holder of a page writes in place.
+        return fresh + sum(rows - (rows == self._holders[page]) for page, rows in written.items())
+
+    def freed(self, tables: Iterable[PageTable]) -> int:
+        """How many pages only these tables hold."""
+        held = Counter(page for table in tables for row in table for page in row)
+        return sum(rows == self._holders[page] for page, rows in held.items())
 
     def extend(self, table: PageTable, position: int, end: int) -> list[tuple[int, int]]:
         """Makes `position:end` writable in a table truncated to `position`. Returns pages to copy, as (from, to)."""
         copies = []
         for row in table:
-            if position % PAGE_TOKENS and self._holders[shared := row[-1]] > 1:
+            if row and position % PAGE_TOKENS and self._holders[shared := row[-1]] > 1:
                 self._release(shared)
                 row[-1] = self._take()
                 copies.append((shared, row[-1]))

@@ -4,13 +4,14 @@ A session may take pages from any younger one. Age comes from the client, so eve
 oldest session in the swarm never waits, and no circle of sessions can wait on each other.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import ForgottenError, InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS, STEP_WINDOW
-from tepals.core.pages import PageLedger, PageTable, distinct_pages, pages_for
+from tepals.core.pages import PageLedger, PageTable, pages_for
 
 Payload = TypeVar("Payload")
 
@@ -91,6 +92,8 @@ class Scheduler(Generic[Payload]):
     def __init__(self, ledger: PageLedger, prefill_tokens: int, pass_tokens: int) -> None:
         self.ledger = ledger
         self.window: Window | None = None
+        # Where caches are not paged, pages only count: rows share none, and each has a state worth this many tokens.
+        self.state_tokens: int | None = None
         self.sessions: dict[bytes, Session[Payload]] = {}
         self._prefill_tokens, self._pass_tokens = prefill_tokens, pass_tokens
 
@@ -107,7 +110,7 @@ class Scheduler(Generic[Payload]):
     def submit(self, session: Session[Payload], number: int, job: Job[Payload]) -> None:
         if number >= session.next_number + STEP_WINDOW:
             raise InvalidRequestError(f"step {number} is {STEP_WINDOW} or more ahead of step {session.next_number}")
-        if job.rows * pages_for(job.end) > self.ledger.total:
+        if job.rows * pages_for(job.end + (self.state_tokens or 0)) > self.ledger.total:
             raise InvalidRequestError(
                 f"{job.rows} rows of {job.end} tokens do not fit a cache of {self.ledger.total * PAGE_TOKENS} tokens"
             )
@@ -137,9 +140,11 @@ class Scheduler(Generic[Payload]):
                 continue
             # A newcomer does not overtake an older session that waits, which would only evict it again.
             if (session.length or not crowded) and self._make_room(session, job, now, turn):
-                job.copies = self.ledger.extend(session.table, job.position, job.end)
-                for ledger, table, start in self._holdings(session)[1:]:
-                    job.near_copies = ledger.extend(table, job.position - start, job.end - start)
+                job.copies, *near = (
+                    ledger.extend(table, job.position - start, job.end - start)
+                    for ledger, table, start in self._holdings(session)
+                )
+                job.near_copies = near[0] if near else []
                 session.queued = False
                 continue
             crowded = True
@@ -167,7 +172,7 @@ class Scheduler(Generic[Payload]):
     def _holdings(self, session: Session[Payload]) -> list[tuple[PageLedger, PageTable, int]]:
         """Each ledger, the session's pages in it, and the position at which they start."""
         near = [(self.window.ledger, session.near_table, session.near_start)] if self.window else []
-        return [(self.ledger, session.table, 0), *near]
+        return [(self.ledger, session.table, -(self.state_tokens or 0)), *near]
 
     def _with_work(self) -> list[Session[Payload]]:
         return [session for session in self.sessions.values() if session.next_number in session.jobs]
@@ -185,33 +190,33 @@ class Scheduler(Generic[Payload]):
             raise InvalidRequestError(f"the order {job.order} names a row outside a batch of {len(session.table)}")
         session.length = job.position
         for ledger, table, start in self._holdings(session):
+            if job.position == 0 or (job.order is not None and self.state_tokens is not None):
+                ledger.truncate(table, 0)
+                table[:] = [[] for _ in (job.order if job.position and job.order else range(job.rows))]
+                continue
             ledger.truncate(table, job.position - start)
-            if job.position == 0:
-                table[:] = [[] for _ in range(job.rows)]
-            elif job.order is not None:
+            if job.order is not None:
                 ledger.select(table, job.order)
         if len(session.table) != job.rows:
             raise InvalidRequestError(f"a step has {job.rows} rows, but its session has {len(session.table)}")
         job.rewound = True
 
     def _make_room(self, session: Session[Payload], job: Job[Payload], now: float, turn: Turn[Payload]) -> bool:
-        holdings = self._holdings(session)
-        short = [
-            each.needed(table, job.position - start, job.end - start) - each.free for each, table, start in holdings
-        ]
-        if max(short) <= 0:
-            return True
+        def fits(victims: list[Session[Payload]]) -> bool:
+            return all(
+                ledger.needed(table, job.position - start, job.end - start)
+                <= ledger.free + ledger.freed(self._holdings(victim)[nth][1] for victim in victims)
+                for nth, (ledger, table, start) in enumerate(self._holdings(session))
+            )
 
+        if fits([]):
+            return True
         weaker = [other for other in self.sessions.values() if other.rank > session.rank or other.is_idle(now)]
-        victims = []
-        for other in sorted(weaker, key=lambda other: (other.is_idle(now), other.rank), reverse=True):
-            if max(short) > 0 and any(other.table):
-                victims.append(other)
-                short = [
-                    pages - distinct_pages(held[1]) for pages, held in zip(short, self._holdings(other), strict=True)
-                ]
-        if max(short) > 0:
+        weaker = [other for other in weaker if any(other.table)]
+        weaker.sort(key=lambda other: (other.is_idle(now), other.rank), reverse=True)
+        if not fits(weaker):
             return False
+        victims = weaker[: bisect_left(range(len(weaker)), True, key=lambda count: fits(weaker[:count]))]
         for victim in victims:
             self.close(victim)
         turn.evicted += victims

@@ -21,6 +21,7 @@ Labels = dict[str, str]
 
 _UNSTATED_LIMIT = 1 << 20  # for a model whose positions have no end
 _BUILDING = threading.RLock()  # transformers changes global settings while it builds a model
+_LATEST_LAYERS: dict[object, Any] = {}
 
 
 @contextmanager
@@ -87,6 +88,17 @@ def find_layers(model: Any) -> str:
     if not paths:
         raise CheckpointError(f"its {text.num_hidden_layers} blocks are not one list")
     return max(paths, key=lambda path: sum(each.numel() for each in model.get_submodule(path).parameters()))
+
+
+def empty_layers(config: PreTrainedConfig) -> Any:
+    """The blocks of a skeleton that is shared, and so must not be changed."""
+    key = type(config), config.to_json_string(use_diff=False)
+    with _BUILDING:
+        if key not in _LATEST_LAYERS:
+            model = skeleton(config)
+            _LATEST_LAYERS.clear()
+            _LATEST_LAYERS[key] = model.get_submodule(find_layers(model))
+        return _LATEST_LAYERS[key]
 
 
 def parent_of(model: nn.Module, path: str) -> Any:

@@ -25,6 +25,13 @@ def stays_quantized(config: PreTrainedConfig) -> bool:
     return method_of(config) == "bitsandbytes"
 
 
+def published_quant_type(config: PreTrainedConfig) -> str | None:
+    """Our name for a format of the size in which the checkpoint's matrices stay, if they stay quantised."""
+    if not stays_quantized(config):
+        return None
+    return "int8" if config.quantization_config.get("load_in_8bit") else "nf4"
+
+
 def check_method(config: PreTrainedConfig) -> None:
     if (method := method_of(config)) not in (None, "bitsandbytes", *_EXPANDED):
         raise CheckpointError(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import psutil
 import torch
@@ -14,8 +14,9 @@ from transformers import PreTrainedConfig
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import CAPPED_QUEUED_BYTES
 from tepals.core.pages import near_tokens
-from tepals.model.anatomy import find_layers, skeleton
+from tepals.model.anatomy import empty_layers
 from tepals.model.families import sliding_blocks
+from tepals.model.prequantized import published_quant_type
 from tepals.model.tuning import linear_places
 
 USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
@@ -29,13 +30,8 @@ _LIVE_ACTIVATIONS = 8
 _GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def _layers(config: PreTrainedConfig) -> Any:
-    model = skeleton(config)
-    return model.get_submodule(find_layers(model))
-
-
 def _cached_values(config: PreTrainedConfig) -> int:
-    """For one token in one block. A recurrent block is counted as if it attended, which leaves room for its state."""
+    """For one token in one block. A recurrent block is counted as if it attended."""
     text = config.get_text_config(decoder=True)
     if latent := getattr(text, "kv_lora_rank", None):
         return int(latent + text.qk_rope_head_dim)
@@ -46,7 +42,7 @@ def _cached_values(config: PreTrainedConfig) -> int:
 
 def widest_output(config: PreTrainedConfig) -> int:
     """The bytes of the largest activation that one token makes, in float32."""
-    return 4 * int(max(max(parameter.shape, default=1) for parameter in _layers(config).parameters()))
+    return 4 * int(max(max(parameter.shape, default=1) for parameter in empty_layers(config).parameters()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +60,14 @@ class BlockSize:
 
     @classmethod
     def of(cls, config: PreTrainedConfig, dtype: torch.dtype, quant_type: str = "none", pass_tokens: int = 0) -> Self:
-        layer = max(_layers(config), key=lambda layer: sum(each.numel() for each in layer.parameters()))
+        layer = max(empty_layers(config), key=lambda layer: sum(each.numel() for each in layer.parameters()))
         weights = sum(parameter.numel() for parameter in layer.parameters())
         matrices = sum(getattr(*place).weight.numel() for place in linear_places(layer))
         window, sliding = sliding_blocks(config)
+        kept_as = published_quant_type(config) or quant_type
         return cls(
             weights=weights * dtype.itemsize,
-            stored=round(matrices * _QUANTIZED_BYTES.get(quant_type, dtype.itemsize))
+            stored=round(matrices * _QUANTIZED_BYTES.get(kept_as, dtype.itemsize))
             + (weights - matrices) * dtype.itemsize,
             cache_token=_cached_values(config) * dtype.itemsize,
             working=_LIVE_ACTIVATIONS * pass_tokens * widest_output(config),

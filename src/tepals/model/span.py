@@ -17,8 +17,9 @@ from tepals.model.families import Family, sliding_blocks
 from tepals.model.fused import FusedBlocks
 from tepals.model.packing import PackedBatch, Segment
 from tepals.model.parallel import ParallelBlocks
+from tepals.model.sizing import BlockSize
 from tepals.model.stock import StockBlocks
-from tepals.model.unpacked import run_alone
+from tepals.model.unpacked import run_alone, state_bytes
 
 Stack = StockBlocks | FusedBlocks | ParallelBlocks
 _STACK_NAMES = {StockBlocks: "stock", FusedBlocks: "fused", ParallelBlocks: "parallel"}
@@ -51,6 +52,15 @@ class Span:
     def held(self) -> list[nn.ModuleDict]:
         """Each device's blocks, by their numbers."""
         return [part.held for part in self.stack.modules() if isinstance(part, StockBlocks | FusedBlocks)]
+
+    @torch.inference_mode()
+    def state_tokens(self) -> int | None:
+        """For a family that is not paged: the share of the cache that a row takes before it has any length."""
+        if self.family.cache == "paged" or not isinstance(self.stack, StockBlocks):
+            return None
+        blocks, dtype = self.settings.blocks, self.settings.dtype
+        held = state_bytes(self.stack, blocks, self.settings.devices[0], dtype)
+        return held // (len(blocks) * BlockSize.of(self.config, dtype).cache_token)
 
     def resize_cache(self, tokens: int) -> None:
         """Starts an empty cache. The first pass allocates it."""

@@ -64,7 +64,10 @@ def describe(error: Exception) -> str:
 def random_model(tiny: PreTrainedConfig, seed: int = 0) -> Any:
     """Every weight is large enough to matter, and none is drawn from torch's global generator."""
     generator, weights = torch.Generator().manual_seed(seed), {}
-    for name, parameter in skeleton(tiny).named_parameters():
+    empty = skeleton(tiny)
+    saved = {name for name, tensor in empty.state_dict().items() if tensor.is_floating_point()}
+    buffers = [(name, buffer) for name, buffer in empty.named_buffers() if name in saved and "act_fn" in name]
+    for name, parameter in [*empty.named_parameters(), *buffers]:  # transformers leaves those buffers uninitialised
         noise = torch.randn(parameter.shape, generator=generator)
         if noise.ndim > 1 and "bias" not in name:
             weights[name] = noise * next(size for part, size in _SIZES.items() if part in name)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 from tepals.core.blocks import Blocks
@@ -31,6 +32,14 @@ def run_alone(
         outputs.append(_advance(stack, past, inputs.between(start, start + size), blocks, device, dtype))
     segment.memory["past"] = past
     return torch.cat(outputs, 1)
+
+
+def state_bytes(stack: StockBlocks, blocks: Blocks, device: torch.device, dtype: torch.dtype) -> int:
+    """What a row holds after one token. In a recurrent block that is all that it ever holds."""
+    segment = Segment(Inputs(torch.ones(1, 1, stack.decoder.config.hidden_size)), 0, [[0]])
+    run_alone(stack, segment, blocks, device, dtype, stepwise=False)
+    leaves = tree_leaves([vars(layer) for layer in segment.memory["past"].cache.layers])
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
 def _rewound(past: _Past | None, segment: Segment, blocks: Blocks, device: torch.device) -> _Past:

@@ -66,6 +66,7 @@ def check_config(config: PreTrainedConfig) -> None:
         "it is made to attend to an encoder": config.is_encoder_decoder or getattr(text, "add_cross_attention", False),
         "its attention is bidirectional": not getattr(text, "is_causal", True),
         "its blocks share their keys and values": getattr(text, "num_kv_shared_layers", 0),
+        "each block takes an input of its own from the embeddings": getattr(text, "hidden_size_per_layer_input", 0),
     }
     if obstacle := next((obstacle for obstacle, present in obstacles.items() if present), None):
         raise CheckpointError(obstacle)

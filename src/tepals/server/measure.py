@@ -59,7 +59,7 @@ async def measure_compute(span: Span, sessions: Sessions, model: str, *, anew: b
 async def _time_a_session(span: Span, sessions: Sessions, model: str) -> Speeds:
     loop, replies = asyncio.get_running_loop(), queue.SimpleQueue[Frame | None]()
     key, blocks, served = secrets.token_bytes(16), span.settings.blocks, sessions.tokens_served
-    room = min(sessions.max_length, span.settings.cache_tokens)
+    room = min(sessions.max_length, span.settings.cache_tokens - (sessions.scheduler.state_tokens or 0))
     length = max(1, min(_PREFILL_TOKENS, room - 1))
     hidden = torch.randn(1, length, span.config.hidden_size, generator=torch.Generator().manual_seed(0))
     steps = [(0, hidden)] * 2 + [(min(length, room - 1), hidden[:, :1])] * _DECODE_STEPS

@@ -165,6 +165,7 @@ class Server:
             scheduler.window = pool.near and Window(pool.near.window, PageLedger(pool.near.pool.pages))
         else:
             span = await self._off_loop(lambda: load_span(self._checkpoint, settings, previous))
+        self._sessions.scheduler.state_tokens = await self._off_loop(span.state_tokens)
         self._worker = Worker(span, self._sessions, self._compute, self._config.stall_timeout)
         self._sessions.admit(settings.blocks)
         return span, self._worker

@@ -154,6 +154,8 @@ class Sessions:
     def _end_overdue(self, now: float) -> None:
         """None of these is an error for the client, which rebuilds the session here or elsewhere."""
         rules = self._rules
+        if not (rules.request_timeout or rules.step_timeout or rules.session_timeout):
+            return
         for session, owner in list(self._owners.items()):
             if (job := session.jobs.get(session.next_number)) is not None:
                 if now - job.payload.arrived_at > (rules.request_timeout or math.inf):
