@@ -93,6 +93,10 @@ def test_longrope_goes_by_each_calls_own_reach(split):
     options = exactly(8, output_logits=True, return_dict_in_generate=True)
     ours, theirs = (model.generate(words(1, 5), **options) for model in (remote, local))
     assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+    with remote.inference_session() as session:
+        remote.generate(words(1, 5), **exactly(6))
+        assert session.position == 10
+        assert_close(torch.stack(remote.generate(**options).logits[:2]), torch.stack(theirs.logits[6:]))
 
 
 def test_quantising_says_that_fused_experts_are_left_out(split):

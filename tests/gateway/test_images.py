@@ -23,6 +23,7 @@ from transformers import (
 )
 
 from tepals.client.text.stream import Detokenizer
+from tepals.gateway.images import read_image
 from tests.gateway.callers import start_gateway
 from tests.models import SMOL, assert_close, assert_same, exactly
 
@@ -126,11 +127,16 @@ def test_pixtral_sees_as_it_does_locally_from_python_and_through_the_gateway(sha
         (lambda _: data_url(picture(), "TIFF"), "none of PNG"),
         (lambda _: "data:image/png;base64," + "A" * (15 << 20), "larger than 10 MiB"),
         (lambda _: data_url(Image.new("1", (8000, 8000))), "pixels"),
+        (lambda _: data_url(picture(5000, 3)), "times as long"),
     ],
 )
 def test_an_image_that_is_too_large_or_from_elsewhere_is_refused(pixtral, url, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         pixtral.api.chat.completions.create(model="m", messages=asking(url(pixtral.host)), max_tokens=1)
+
+
+def test_16_bit_grey_keeps_its_shades():
+    assert read_image(data_url(Image.new("I;16", (2, 2), 100 * 257)), (), 0).getpixel((0, 0)) == (100, 100, 100)
 
 
 def test_f3_f5_tekken_with_an_image_a_chinese_prompt_and_a_seed_on_two_shards(small):

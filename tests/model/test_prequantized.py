@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GptOssConfig
 
+from tepals.core.errors import CheckpointError
 from tepals.model.checkpoint import Checkpoint
+from tepals.model.prequantized import expand_float8
 from tepals.model.quantized import bitsandbytes
 from tepals.model.sizing import BlockSize
 from tests.models import assert_close, llama_config, save_random, tokens
@@ -88,3 +90,16 @@ def test_a_quantised_checkpoint_gives_what_transformers_makes_of_it(swarm, tmp_p
         (local if make in (nf4, int8) else local.float())(tokens(1, 20)).logits,
     )
     assert not any("WARNING" in server.log for server in servers)
+
+
+@pytest.mark.parametrize(
+    ("name", "grid", "steps"), [("_scale_inv", (2, 2), (8, 8)), ("_scale", (), (10, 12)), ("_scale", (10, 1), (1, 12))]
+)
+def test_fp8_scales_go_by_tiles_that_need_not_divide_the_matrix(name, grid, steps):
+    config, scales = llama_config(quantization_config={"weight_block_size": [8, 8]}), torch.rand(grid)
+    tensors = {"w": torch.ones(10, 12).to(torch.float8_e4m3fn), f"w{name}": scales}
+    expand_float8(config, tensors, torch.float32)
+    expected = [[float(torch.atleast_2d(scales)[i // steps[0], j // steps[1]]) for j in range(12)] for i in range(10)]
+    assert {name: tensor.tolist() for name, tensor in tensors.items()} == {"w": expected}
+    with pytest.raises(CheckpointError, match="no scales"):
+        expand_float8(config, {"w": torch.ones(2, 2).to(torch.float8_e4m3fn)}, torch.float32)

@@ -56,6 +56,15 @@ def test_what_cannot_be_split_is_refused_with_its_reason(family, cause):
         examine(as_language_model(CONFIG_MAPPING[family]()))
 
 
+def test_settings_that_spoil_a_family_are_named_and_yarn_stretches_its_limit():
+    with pytest.raises(CheckpointError, match="bidirectional"):
+        examine(config_of("gemma3_text", use_bidirectional_attention=True))
+    with pytest.raises(CheckpointError, match="sliding_window"):
+        examine(config_of("llama", sliding_window=4096))
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert config_of("qwen2", rope_parameters=yarn).max_position_embeddings == 131072
+
+
 def test_sliding_blocks_and_latent_caches_are_sized_as_they_are_kept():
     sliding, full = (
         BlockSize.of(config_of("mistral", sliding_window=window), torch.bfloat16) for window in (4096, None)

@@ -1,6 +1,7 @@
 """transformers' own `generate`, run in a session, so that one call can continue another."""
 
 import copy
+from functools import wraps
 from typing import Any
 
 import torch
@@ -55,6 +56,22 @@ class RemoteGeneration(RemoteDecoder):
             return run(inputs, RemoteCache(session))
         finally:
             session.release()
+
+
+def keeping_the_session(prepare: Any) -> Any:
+    """Phi-3 drops its cache when a text outgrows its short range. It must begin again in the same session."""
+
+    @wraps(prepare)
+    def prepare_in_session(*args: Any, **kwargs: Any) -> Any:
+        inputs, cache = prepare(*args, **kwargs), kwargs.get("cache")
+        if isinstance(cache, RemoteCache) and inputs.get("cache") is None:
+            if cache.session.ids_offset:
+                raise InvalidRequestError("The model must now reread its text, but this session began with embeddings")
+            cache.session.rewind(0)
+            inputs["cache"] = cache
+        return inputs
+
+    return prepare_in_session
 
 
 def _continue(decoder: Any, session: InferenceSession, inputs: torch.Tensor | None, kwargs: Any, run: Any) -> Any:

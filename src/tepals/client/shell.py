@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from tepals.client.decoder import RemoteDecoder
-from tepals.client.generation import RemoteGeneration
+from tepals.client.generation import RemoteGeneration, keeping_the_session
 from tepals.client.sequential import RemoteSequential
 from tepals.model.anatomy import find_layers, labels_of, parent_of
 from tepals.model.attention import PACKED_ATTENTION
@@ -53,4 +53,6 @@ def _distributed(stock: Any) -> Any:
     mixin = RemoteGeneration if stock.can_generate() else RemoteDecoder
     # transformers finds a model's loss, and `pipeline` its task, by the name of its class.
     members = {"__module__": stock.__module__, "stock_class": stock, "forward": forward}
+    if stock.can_generate():
+        members["prepare_inputs_for_generation"] = keeping_the_session(stock.prepare_inputs_for_generation)
     return type(stock.__name__, (mixin, stock), members)

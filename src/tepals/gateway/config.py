@@ -9,6 +9,7 @@ TOOL_FORMATS = ("hermes", "llama3", "mistral", "mistral-args")
 MAX_BODY_BYTES = 4 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
 MAX_IMAGES, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 16, 10 << 20, 50_000_000  # the pixels are those of all images together
+MAX_IMAGE_ASPECT = 200  # a thinner one could be scaled down to nothing
 MAX_NESTING = 64
 MAX_ITEMS = 20_000  # in all of a body's lists and objects, but for a prompt's token ids
 MAX_SCHEMA_DEPTH = 1024  # through its references. llguidance recurses, and overflows its stack at several times this

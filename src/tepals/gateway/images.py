@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx2
 
-from tepals.gateway.config import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+from tepals.gateway.config import MAX_IMAGE_ASPECT, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 from tepals.gateway.errors import ApiError
 from tepals.model.extras import import_extra
 
@@ -26,7 +26,12 @@ def read_image(url: str, hosts: Collection[str], pixels_so_far: int) -> Any:
         image = pillow.open(io.BytesIO(_bytes_at(url, hosts)), formats=_FORMATS)  # which reads only the header
         if pixels_so_far + image.width * image.height > MAX_IMAGE_PIXELS:
             raise too_many
-        upright = import_extra("PIL.ImageOps", "images").exif_transpose(image).convert("RGBA")
+        if max(image.size) > MAX_IMAGE_ASPECT * min(image.size):
+            raise ApiError(f"An image is more than {MAX_IMAGE_ASPECT} times as long as it is wide", "messages")
+        upright = import_extra("PIL.ImageOps", "images").exif_transpose(image)
+        if upright.mode.startswith("I"):  # 16-bit grey, which converting would clip to white
+            upright = upright.point(lambda level: level / 257)
+        upright = upright.convert("RGBA")
     except pillow.DecompressionBombError:
         raise too_many from None
     except (OSError, ValueError, SyntaxError):

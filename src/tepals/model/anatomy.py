@@ -50,6 +50,10 @@ def as_language_model(config: PreTrainedConfig) -> PreTrainedConfig:
     text = config.get_text_config(decoder=True)
     if language_model_class(config).config_class is type(text):
         config = text if config is text else _with_quantization(text, config)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's configs leave the old limit in place
+        stretched = int(rope["factor"] * rope.get("original_max_position_embeddings", 0))
+        text.max_position_embeddings = max(text.max_position_embeddings, stretched)
     longest = [getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len")]
     sizes = {name: getattr(text, name, None) for name in ("num_hidden_layers", "hidden_size", "vocab_size")}
     sizes["max_position_embeddings"] = next((each for each in longest if each and each > 0), _UNSTATED_LIMIT)

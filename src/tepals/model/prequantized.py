@@ -13,6 +13,7 @@ from tepals.model.quantized import bitsandbytes
 
 # Their fast kernels are code that transformers would fetch from the Hub, so their weights are expanded as they load.
 _EXPANDED = ("fp8", "mxfp4")
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
 
 def method_of(config: PreTrainedConfig) -> str | None:
@@ -45,6 +46,25 @@ def check_libraries(config: PreTrainedConfig) -> None:
         import_extra("accelerate", "quantization")
     if stays_quantized(config):
         bitsandbytes()
+
+
+def expand_float8(config: PreTrainedConfig, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> None:
+    """transformers knows one name for the scales, and cannot cut a matrix into tiles that do not divide it."""
+    tile = (getattr(config, "quantization_config", None) or {}).get("weight_block_size")
+    for name in [name for name, tensor in tensors.items() if tensor.dtype in _FLOAT8]:
+        if (scales := tensors.pop(f"{name}_scale_inv", tensors.pop(f"{name}_scale", None))) is None:
+            raise CheckpointError(f"{one_line(name, 100)} is stored in 8 bits, with no scales beside it")
+        weight = tensors[name].float()
+        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+        scales = scales.reshape(scales.shape + (1,) * (weight.ndim - scales.ndim))
+        for axis in (-2, -1):
+            size, count = weight.shape[axis], scales.shape[axis]
+            step = tile[axis] if tile and -(-size // tile[axis]) == count else size // count
+            if step * count < size:
+                raise CheckpointError(f"The scales of {one_line(name, 100)} do not fit its shape {list(weight.shape)}")
+            if count > 1:
+                scales = scales.repeat_interleave(step, axis).narrow(axis, 0, size)
+        tensors[name] = weight.mul_(scales).to(dtype)
 
 
 def for_loading(config: PreTrainedConfig, tensors: Mapping[str, torch.Tensor]) -> PreTrainedConfig:

@@ -10,7 +10,7 @@ from tepals.core.errors import CheckpointError, InvalidRequestError
 from tepals.model.anatomy import building
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.families import plain_attention
-from tepals.model.prequantized import for_loading
+from tepals.model.prequantized import expand_float8, for_loading
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -35,6 +35,7 @@ def load_pruned(
 ) -> Model:
     """Fills a class that has dropped some parts. `keeps` is asked about each block, and about None for the rest."""
     tensors = checkpoint.tensors(checkpoint.of_blocks(keeps))
+    expand_float8(config, tensors, dtype)
     with building():
         loaded: Any = pruned_class.from_pretrained(
             None,

@@ -64,7 +64,8 @@ def check_config(config: PreTrainedConfig) -> None:
     text = config.get_text_config(decoder=True)
     obstacles = {
         "it is made to attend to an encoder": config.is_encoder_decoder or getattr(text, "add_cross_attention", False),
-        "its attention is bidirectional": not getattr(text, "is_causal", True),
+        "its attention is bidirectional": not getattr(text, "is_causal", True)
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all"),
         "its blocks share their keys and values": getattr(text, "num_kv_shared_layers", 0),
         "each block takes an input of its own from the embeddings": getattr(text, "hidden_size_per_layer_input", 0),
     }
@@ -110,6 +111,9 @@ class _Trial:
             if not fault:
                 return family
             logger.debug("As %s, %s", family, fault)
+        text = self._config.get_text_config(decoder=True)
+        if getattr(text, "sliding_window", None) and not hasattr(type(text), "sliding_window"):
+            fault += ". Its config has a sliding_window, which this family's cache obeys and its attention ignores"
         raise CheckpointError(f"when it is split, {fault}")
 
     def fault(self, family: Family) -> str:

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tepals.client.cache import RemoteCache
 from tepals.client.session import InferenceSession
@@ -80,7 +81,7 @@ class Completer:
         unfed, offset = task.prompt[session.position :], 0
         for count in range(1, task.max_tokens + 1):
             if unfed or logits is None:
-                logits = self._logits(unfed, session, 1, **(task.media if count == 1 else {}))[0]
+                logits = self._logits(unfed, session, 1, **self._seen(task.media if count == 1 else {}))[0]
             token = sampler.choose(logits, task.constraint.allowed() if task.constraint else None)
             scores = [] if task.top_logprobs is None else [_score(logits, token, offset, task.top_logprobs)]
             ended = token in self.end_tokens
@@ -96,10 +97,18 @@ class Completer:
             unfed, offset = [token], offset + len(decoded)
 
     @torch.no_grad()
-    def _logits(
-        self, tokens: Sequence[int], session: InferenceSession, keep: int, **media: torch.Tensor
-    ) -> torch.Tensor:
-        media = {name: each.to(self.model.dtype) if each.is_floating_point() else each for name, each in media.items()}
+    def _seen(self, media: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """One image at a time, as the tower's memory grows with the square of all the patches that it is shown."""
+        if not media:
+            return {}
+        features = []
+        for pixels, size in zip(media["pixel_values"], media["image_sizes"], strict=True):
+            image = pixels[None, :, : size[0], : size[1]].to(self.model.dtype)
+            features += self.model.get_image_features(image, image_sizes=size[None], return_dict=True).pooler_output
+        return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=cast(Any, features))}}
+
+    @torch.no_grad()
+    def _logits(self, tokens: Sequence[int], session: InferenceSession, keep: int, **media: Any) -> torch.Tensor:
         output = self.model(input_ids=torch.tensor([tokens]), cache=RemoteCache(session), logits_to_keep=keep, **media)
         return torch.as_tensor(output.logits[0, -keep:])
 
