@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 from transformers import AutoTokenizer
 
-pytest.register_assert_rewrite("tests.models")
+pytest.register_assert_rewrite("tests.models", "tests.training")
 
 from tests import models
 from tests.browser import chromium, page  # noqa: F401

@@ -17,6 +17,8 @@ from tepals.net import directory
 from tepals.net.libp2p import DHTLocalStorage
 from tepals.net.link import Link
 from tepals.server import server
+from tepals.server.adapters import Adapters
+from tepals.server.passes import Passes
 
 POISON = 1234.5
 
@@ -65,6 +67,14 @@ def gated(gate):
 
     submit = Scheduler.submit
     Scheduler.submit = lambda *args: (submit(*args), _log("step queued"))
+
+
+def logs_passes(seconds=0):
+    """Logs each training pass and lent adapter. Each block of a pass takes `seconds` longer."""
+    submit, take, run = Passes.submit, Adapters.take, Span.run_uncached
+    Passes.submit = lambda *args: (submit(*args), _log("backward pass" if "gradient" in args[3] else "forward pass"))
+    Adapters.take = lambda *args: (take(*args), _log("adapter lent"))
+    Span.run_uncached = lambda *args: (time.sleep(seconds), run(*args))[1]
 
 
 def loads_slowly(gate):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         AutoDistributedModel,
         AutoDistributedModelForCausalLM,
         AutoDistributedModelForImageTextToText,
+        AutoDistributedModelForSequenceClassification,
     )
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "AutoDistributedModel",
     "AutoDistributedModelForCausalLM",
     "AutoDistributedModelForImageTextToText",
+    "AutoDistributedModelForSequenceClassification",
     "CheckpointError",
     "ClientConfig",
     "InferenceSession",
@@ -51,6 +53,7 @@ _ALIASES = {
         ("Config", "AutoDistributedConfig"),
         ("Model", "AutoDistributedModel"),
         ("ForCausalLM", "AutoDistributedModelForCausalLM"),
+        ("ForSequenceClassification", "AutoDistributedModelForSequenceClassification"),
     ]
 }
 

@@ -10,6 +10,7 @@ from tests import simulated_device
 from tests.families import assert_splits_exactly, save_tiny, words
 from tests.models import OnToken, assert_close, assert_same, exactly
 from tests.swarm import record_of, wait_until
+from tests.training import assert_same_gradients, left_padded, share_lora
 
 PAGED = "mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3 phi3 gpt_oss deepseek_v3 glm4_moe olmo2 granite"
 UNPAGED = "bloom falcon qwen3_next qwen3_5"
@@ -46,6 +47,13 @@ def test_a_family_is_exact_on_its_path(split, family):
     assert remote.config.pads and remote.transformer.ln_f.weight is not None and len(remote.transformer.h) == 6
     for server in servers:
         assert ("a session at a time" in server.log) == (family in UNPAGED.split()) and "WARNING" not in server.log
+    assert_same_gradients(remote, local, words(2, 12), left_padded(2, 12, 4))
+    attention = r".*\.\d+\.(self_attn|self_attention|linear_attn)\.\w*(proj|dense|value)\w*"
+    adapted = share_lora(remote, local, target_modules=attention)
+    assert_same_gradients(remote, adapted, words(2, 12))
+    with torch.no_grad(), remote.inference_session():
+        ours = torch.cat([remote(part).logits for part in words(1, 9).split([8, 1], 1)], 1)
+        assert_close(ours, adapted(words(1, 9)).logits)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next"])

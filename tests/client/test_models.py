@@ -190,12 +190,6 @@ def test_nothing_draws_from_the_global_generator(steady, llama):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_backward_fails_loudly(remote):
-    embeds = states(1, 3).requires_grad_()
-    with pytest.raises(tepals.InvalidRequestError, match="gradients"):
-        remote(inputs_embeds=embeds).logits.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -74,7 +74,7 @@ def test_settings_on_the_config_take_effect_after_loading(steady, llama, capsys)
         ("blocked_servers", [steady.llama_servers[1].id], "blocks 4:8.*blocked_servers"),
         ("allowed_servers", [steady.llama_servers[1].id], "blocks 0:4.*allowed_servers"),
         ("dht_prefix", "elsewhere", "blocks 0:8.*dht_prefix"),
-        ("active_adapter", "some/lora", "no adapters"),
+        ("active_adapter", "some/lora", "No server hosts the adapter 'some/lora'"),
     ]:
         setattr(remote.config, name, value)
         with pytest.raises(tepals.TepalsError, match=complaint):
@@ -89,7 +89,8 @@ def test_settings_on_the_config_take_effect_after_loading(steady, llama, capsys)
         {"torch_dtype": "int8"},
         {"max_retries": -1},
         {"connect_timeout": "5"},
-        {"tuning_mode": "ptune"},
+        {"tuning_mode": "prefix"},
+        {"pre_seq_len": 0, "tuning_mode": "ptune"},
     ],
     ids=lambda options: next(iter(options)),
 )

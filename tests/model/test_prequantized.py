@@ -14,6 +14,7 @@ from tepals.model.prequantized import expand_float8
 from tepals.model.quantized import bitsandbytes
 from tepals.model.sizing import BlockSize
 from tests.models import assert_close, llama_config, save_random, tokens
+from tests.training import assert_near, gradients
 
 
 def rewrite(folder, change, settings):
@@ -85,10 +86,12 @@ def test_a_quantised_checkpoint_gives_what_transformers_makes_of_it(swarm, tmp_p
     source = make(tmp_path / "model")
     servers = swarm.serve(source, "0:3", "3:8")
     local = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
-    assert_close(
-        swarm.client(source)(tokens(1, 20)).logits,
-        (local if make in (nf4, int8) else local.float())(tokens(1, 20)).logits,
-    )
+    remote, local = swarm.client(source), local if make in (nf4, int8) else local.float()
+    expected = gradients(local, tokens(1, 20))["inputs"]  # first, as bitsandbytes' are wrong after inference
+    for part in local.modules():
+        part.support_avx512bf16_for_cpu = False
+    assert_close(remote(tokens(1, 20)).logits, local(tokens(1, 20)).logits)
+    assert_near(gradients(remote, tokens(1, 20))["inputs"], expected)
     assert not any("WARNING" in server.log for server in servers)
 
 

@@ -6,9 +6,11 @@ from torch.nn.functional import linear
 
 import tepals
 from tepals.model.extras import import_extra
+from tepals.model.kernels import KERNELS, KernelLinear
 from tepals.model.quantized import QUANTIZED
 from tests.models import assert_close, tokens
 from tests.swarm import record_of
+from tests.training import assert_near, gradients
 
 ERRORS = {"int8": 0.02, "nf4": 0.12}  # what rounding normal weights to that many levels gives
 
@@ -32,6 +34,8 @@ def test_a_quantised_server_says_so_and_a_client_can_refuse_it(swarm, llama, loc
     remote, expected = swarm.client(llama, route_timeout=0), local(tokens(1, 20)).logits
     assert 1e-3 < (remote(tokens(1, 20)).logits - expected).norm() / expected.norm() < error
     assert record_of(remote, server).quant_type == mode and "plain" not in server.log
+    ours, theirs = (gradients(model, tokens(1, 20))["inputs"].flatten() for model in (remote, local))
+    assert torch.cosine_similarity(ours, theirs, 0) > 1 - error
 
     remote.config.allow_quantized_servers = False
     with pytest.raises(tepals.NoRouteError, match="allow_quantized_servers"):
@@ -44,3 +48,14 @@ def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensor_parallel", None)
     with pytest.raises(tepals.InvalidRequestError, match=r"pip install '.\[parallel\]'"):
         import_extra("tensor_parallel", "parallel")
+
+
+@pytest.mark.parametrize("kernel", [*KERNELS, *QUANTIZED["int8"], *QUANTIZED["nf4"]], ids=lambda kernel: kernel.name)
+def test_each_kernel_gives_the_gradient_of_its_own_product_even_after_inference(kernel):
+    torch.manual_seed(0)
+    layer = KernelLinear(kernel(torch.randn(96, 160).bfloat16().float(), None), 96, 160)
+    with torch.inference_mode():
+        matrix = layer(torch.eye(160))
+    states, gradient = torch.randn(2, 3, 160, requires_grad=True), torch.randn(2, 3, 96)
+    layer(states).backward(gradient)
+    assert_near(states.grad, gradient @ matrix.t(), 4e-3 if kernel.tolerance else 1e-5)  # a product's 16-bit result

@@ -5,11 +5,13 @@ import secrets
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tepals.core import limits
 from tepals.core.frames import PREFIX, Frame, FrameReader, encode_frame
-from tepals.core.messages import Close, Goodbye, Heartbeat, Open, Output, Refusal, Step
+from tepals.core.messages import Close, Goodbye, Heartbeat, Lend, LoraLayer, Open, Output, Pass, Refusal, Step
 from tepals.model.codec import decode, encode
+from tepals.model.lora import Lora
 from tepals.net.node import Node, NodeConfig
 from tests.models import HIDDEN, LIMIT, assert_close, local_blocks, states
 
@@ -67,6 +69,35 @@ BAD_STEPS = {
 def test_s7_the_server_checks_each_step_for_itself(exchange, cause):
     ((reply, _),) = exchange(BAD_STEPS[cause])
     assert isinstance(reply, Refusal) and reply.fault == "invalid" and cause in reply.reason
+
+
+QUERY = LoraLayer(1, "self_attn.q_proj", 2, HIDDEN, HIDDEN, 1.0)
+BAD_ADAPTERS = {
+    "its shape is [64, 64]": ([replace(QUERY, inputs=63)], 0.0),
+    "no such matrix": ([replace(QUERY, target="input_layernorm")], 0.0),
+    "of block 9": ([replace(QUERY, block=9)], 0.0),
+    "rank 257": ([replace(QUERY, rank=257)], 0.0),
+    "scale": ([replace(QUERY, scale=torch.inf)], 0.0),
+    "each once": ([QUERY, QUERY], 0.0),
+    "NaN": ([QUERY], torch.nan),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_ADAPTERS)
+def test_the_server_checks_each_adapter_for_itself(exchange, cause):
+    layers, value = BAD_ADAPTERS[cause]
+    weights = encode(torch.full([sum(layer.size for layer in layers)], value))
+    ((reply, _),) = exchange(Frame(Lend(bytes(range(16)), tuple(layers)), {"weights": weights}))
+    assert reply.fault == "invalid" and cause in reply.reason
+
+
+def test_an_adapter_is_known_only_to_the_peer_that_lent_it(exchange, remote):
+    lora, key = Lora((QUERY,), torch.ones(QUERY.size)), bytes(range(16))
+    request = Frame(Pass(key, remote.config.fingerprint, 0, 4, lora.digest), {"hidden": encode(states(1, 2))})
+    assert exchange(Frame(Lend(key, lora.layers), {"weights": encode(lora.weights)}), request)[0].message == Output(
+        key, 0
+    )
+    assert exchange(request)[0].message.fault == "no_adapter"
 
 
 def test_repeated_steps_are_dropped_and_early_ones_wait(exchange, llama):

@@ -32,6 +32,7 @@ def add_routing(parser: argparse.ArgumentParser) -> None:
     add("--dht_prefix", metavar="NAME", help="use only the servers that have this prefix")
     add("--allowed_servers", nargs="+", metavar="PEER_ID", help="use only these")
     add("--blocked_servers", nargs="+", metavar="PEER_ID", help="never use these")
+    add("--active_adapter", metavar="NAME", help="an adapter that servers host")
     add("--no_quantized_servers", action="store_true", help="use only servers with no --quant_type")
     add("--no_server_to_server", action="store_true", help="carry every hop through this machine")
     add("--max_retries", type=options.number(int, 0), metavar="N", help="lost hops that one step survives")

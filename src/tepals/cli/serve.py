@@ -66,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--quant_type", choices=["none", "int8", "nf4"], help="hold more blocks, inexactly (default: none)")
     add("--tensor_parallel_devices", nargs="+", metavar="DEVICE", help="split each block over these devices")
+    add("--adapters", nargs="+", metavar="ADAPTER", help="peft LoRA adapters to host, from the Hub or folders")
     add("--kernels", choices=["auto", "plain"], help="plain turns the tuned path off (default: auto)")
     add(
         "--throughput",

@@ -2,14 +2,17 @@
 
 import os
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, GenerationConfig, PreTrainedConfig
 
+from tepals.client import saving
 from tepals.client.config import ClientConfig
 from tepals.client.generation import CACHE_OPTIONS
 from tepals.client.manager import RemoteSequenceManager
+from tepals.client.prompt_tuning import add_prompts
 from tepals.client.sequential import RemoteSequential
 from tepals.client.shell import attach, load_shell
 from tepals.core.errors import CheckpointError, InvalidRequestError
@@ -18,12 +21,14 @@ from tepals.model.anatomy import language_model_class, skeleton
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.families import traits_of
 from tepals.model.head import tune_head
+from tepals.model.peft_format import parse_config
 from tepals.model.pruning import resolve_dtype
 from tepals.model.tuning import release_memory
 from tepals.model.verify import family_of
 from tepals.net.addresses import parse_peers
 
-_HUB_KEYWORDS = {field.name for field in fields(Checkpoint)} - {"source", "max_disk_space"}
+_HUB_KEYWORDS = {field.name for field in fields(Checkpoint)} - {"source", "max_disk_space", "anchor"}
+_LABEL_SETTINGS = ("num_labels", "label2id", *saving.LABEL_SETTINGS)
 _SETTINGS = {field.name for field in fields(ClientConfig)}
 # Only the parts that the client holds are ever read, only from safetensors, and no model's own code runs.
 _HARMLESS = {"low_cpu_mem_usage", "use_safetensors", "trust_remote_code", "dtype", "torch_dtype"}
@@ -33,10 +38,14 @@ class AutoDistributedConfig:
     @classmethod
     def from_pretrained(cls, model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> PreTrainedConfig:
         """The model's own config, with the fingerprint of its weights and the settings of `ClientConfig`."""
-        return _configure(model_name_or_path, kwargs)[1]
+        labels = {name: kwargs.pop(name) for name in _LABEL_SETTINGS if name in kwargs}
+        _set_labels(config := _configure(model_name_or_path, kwargs)[1], **labels)
+        return config
 
 
 class AutoDistributedModel:
+    _own_settings: tuple[str, ...] = ()  # of the config, which the caller may give since no block reads them
+
     @classmethod
     def from_pretrained(
         cls,
@@ -51,15 +60,26 @@ class AutoDistributedModel:
             raise InvalidRequestError(f"kernels is {kernels!r}, but must be 'auto' or 'plain'")
         if config is not None:
             kwargs = {name: value for name, value in vars(config).items() if name in _SETTINGS} | kwargs
-        checkpoint, own_config = _configure(model_name_or_path, kwargs)
+            kwargs = {name: getattr(config, name, None) for name in cls._own_settings if name != "num_labels"} | kwargs
+        if (stored := saving.read(Path(model_name_or_path).expanduser())) is None:
+            return cls._load(model_name_or_path, config, kernels, kwargs)
+        return cls._load_trained(*stored, os.fspath(model_name_or_path), kernels, kwargs)
+
+    @classmethod
+    def _load(cls, source: Any, config: PreTrainedConfig | None, kernels: str, kwargs: dict[str, Any]) -> Any:
+        labels = {name: kwargs.pop(name) for name in cls._own_settings if name in kwargs}
+        checkpoint, own_config = _configure(source, kwargs)
         if config is not None:
             _check_unchanged(config, own_config)
+        _set_labels(own_config, **labels)
         dtype = resolve_dtype(kwargs.get("dtype") or kwargs.get("torch_dtype") or torch.float32, own_config)
 
         manager = RemoteSequenceManager(own_config)
         manager.connection()  # a wrong address should not cost a download
         try:
             model = load_shell(cls._class(own_config), checkpoint, own_config, dtype)
+            if own_config.tuning_mode:
+                add_prompts(model.base_model, manager.settings())
             if model.can_generate():
                 _load_generation_config(model, checkpoint)
                 if kernels == "auto":
@@ -68,8 +88,36 @@ class AutoDistributedModel:
             manager.shutdown()
             raise
         manager.follow(model.config)
-        attach(model, family_of(checkpoint), RemoteSequential(model.config, sequence_manager=manager))
+        attach(model, family_of(checkpoint), RemoteSequential(model.config, sequence_manager=manager).eval())
         release_memory()
+        return model
+
+    @classmethod
+    def _load_trained(
+        cls, saved: saving.Saved, tensors: dict[str, torch.Tensor], source: str, kernels: str, kwargs: dict[str, Any]
+    ) -> Any:
+        if saved.labels and not cls._own_settings:
+            raise CheckpointError(f"{source} holds a classifier. Use AutoDistributedModelForSequenceClassification")
+        added = ("prompt_embeddings.", ".adapter.")
+        if not saved.labels and not all(any(part in name for part in added) for name in tensors):
+            kernels = "plain"  # the head or the embeddings were trained
+        model = cls._load(
+            saved.base_model, None, kernels, {"revision": saved.revision} | saved.settings | saved.labels | kwargs
+        )
+        try:
+            saving.check_base(saved, model.checkpoint)
+            if saved.lora is not None:
+                model.add_adapter(parse_config(saved.lora))
+            old, new = saved.base_prefix, saving.base_prefix(model)
+            named = {
+                new + name.removeprefix(old) if name.startswith(old) else name: each for name, each in tensors.items()
+            }
+            model.load_trained(named, source)
+        except BaseException:
+            model.remote_blocks.sequence_manager.shutdown()
+            raise
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad or name in named)
         return model
 
     @staticmethod
@@ -93,6 +141,27 @@ class AutoDistributedModelForImageTextToText(AutoDistributedModel):
         return language_model_class(config)
 
 
+class AutoDistributedModelForSequenceClassification(AutoDistributedModel):
+    _own_settings = _LABEL_SETTINGS
+
+    @staticmethod
+    def _class(config: PreTrainedConfig) -> Any:
+        if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise CheckpointError(f"transformers has no sequence classifier for {config.model_type}")
+        return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+
+
+def _set_labels(config: PreTrainedConfig, num_labels: Any = None, id2label: Any = None, **others: Any) -> None:
+    if num_labels is not None:
+        if not isinstance(num_labels, int) or num_labels < 1 or (id2label and len(id2label) != num_labels):
+            raise InvalidRequestError(f"num_labels is {num_labels!r}, but must be a count, and that of any id2label")
+        config.num_labels = num_labels
+    if id2label:
+        config.id2label = {int(number): label for number, label in id2label.items()}
+        config.label2id = {label: int(number) for number, label in id2label.items()}
+    config.update({name: value for name, value in others.items() if value is not None})
+
+
 def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[Checkpoint, PreTrainedConfig]:
     if unknown := sorted(kwargs.keys() - _HUB_KEYWORDS - _SETTINGS - _HARMLESS):
         raise InvalidRequestError(
@@ -108,7 +177,7 @@ def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[
 
 def _check_unchanged(given: PreTrainedConfig, own: PreTrainedConfig) -> None:
     theirs, ours = given.to_dict(), own.to_dict()
-    free = _SETTINGS | {"_name_or_path", "dtype", "fingerprint"}
+    free = _SETTINGS | {"_name_or_path", "dtype", "fingerprint", *_LABEL_SETTINGS}
     if changed := sorted(name for name in ours.keys() - free if theirs.get(name) != ours[name]):
         raise InvalidRequestError(
             f"config changes {', '.join(changed)}, but the servers run the checkpoint's own config"

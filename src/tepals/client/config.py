@@ -35,8 +35,12 @@ class ClientConfig(RetryPolicy):
     update_period: float = 20.0
     """Seconds between readings of the directory."""
     active_adapter: str | None = None
+    """The name of an adapter that servers host."""
     tuning_mode: str | None = None
     pre_seq_len: int = 0
+    """The length of the prompt that `tuning_mode` trains."""
+    micro_batch_tokens: int = 128
+    """A batch is trained in parts of about this size, but never of less than a row."""
 
     def __post_init__(self) -> None:
         for name in _SECONDS:
@@ -49,11 +53,14 @@ class ClientConfig(RetryPolicy):
                 raise InvalidRequestError(f"{name} is {value!r}, but must be a positive number of seconds")
         if self.max_retries is not None and (not isinstance(self.max_retries, int) or self.max_retries < 0):
             raise InvalidRequestError(f"max_retries is {self.max_retries!r}, but must be a count, or None")
-        for name in ("active_adapter", "tuning_mode"):
-            if value := getattr(self, name):
-                raise InvalidRequestError(f"{name} is {value!r}, but this release has no adapters or fine-tuning")
-        if self.swarm_key_path is not None:
-            object.__setattr__(self, "swarm_key_path", str(self.swarm_key_path))  # a config must stay JSON
+        if self.tuning_mode not in (None, "ptune", "deep_ptune"):
+            raise InvalidRequestError(f"tuning_mode is {self.tuning_mode!r}, but must be 'ptune' or 'deep_ptune'")
+        for name in ("micro_batch_tokens", *["pre_seq_len"] * bool(self.tuning_mode)):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise InvalidRequestError(f"{name} is {value!r}, but must be a number of tokens, from 1 up")
+        for name in ("swarm_key_path", "active_adapter"):
+            if (path := getattr(self, name)) is not None:
+                object.__setattr__(self, name, str(path))  # a config must stay JSON
         for name in ("allowed_servers", "blocked_servers"):
             if (peers := getattr(self, name)) is not None:
                 object.__setattr__(self, name, [peers] if isinstance(peers, str) else list(map(str, peers)))

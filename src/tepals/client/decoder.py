@@ -1,38 +1,32 @@
 """The client's half of a model: the stock decoder, with the swarm in place of its layers."""
 
+import inspect
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 
 from tepals.client.cache import RemoteCache
-from tepals.client.sequential import RemoteSequential
+from tepals.client.prompt_tuning import TunedPrompt
 from tepals.client.session import InferenceSession, gather_inputs
+from tepals.client.trainable import Trainable
 from tepals.core.errors import InvalidRequestError
 from tepals.model.anatomy import Labels, one_for_all, parent_of, with_layers
 from tepals.model.families import traits_of
 from tepals.model.inputs import check_positions
 
-_ON_THE_SERVERS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_ON_THE_SERVERS = ("output_attentions", "output_router_logits")
 _FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "final_norm", "layer_norm")
 _MEDIA = ("pixel_values", "input_features", "mm_encoder_outputs", "encoder_hidden_states")
 
 
-class RemoteDecoder:
+class RemoteDecoder(Trainable):
     """Mixed into a family's base model and its language model, such as `LlamaModel` and `LlamaForCausalLM`."""
 
     stock_class: Any
-    config: Any
-    layers_path: str
     layer_labels: list[Labels]
     layer_results: int
-
-    @property
-    def remote_blocks(self) -> RemoteSequential:
-        blocks: RemoteSequential = attrgetter(self.layers_path)(self)
-        return blocks
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
         """A new session. Inside its `with` block, `forward` and `generate` continue one conversation."""
@@ -45,16 +39,13 @@ class RemoteDecoder:
     def active_session(self) -> InferenceSession | None:
         return self.remote_blocks.active_session
 
-    def save_pretrained(self, *_: Any, **__: Any) -> None:
-        raise InvalidRequestError("A distributed model holds no blocks, so saving it would give a broken checkpoint")
-
     def __getattr__(self, name: str) -> Any:
         """Petals' names for the parts, which are the same in every family."""
         try:
             return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:
             if name == "transformer":
-                return self.base_model
+                return self._module()._modules.get(self.stock_class.base_model_prefix, self)
             if name == "h":
                 return self.remote_blocks
             if name == "word_embeddings":
@@ -82,7 +73,10 @@ class RemoteDecoder:
             cache = RemoteCache(blocks.active_session or blocks.inference_session())
         session = cache.session
         blocks.check_owns(session)
-        check_positions(self.config, session.position + length, position_ids)
+        prompt = TunedPrompt(self.base_model, session.position)
+        if prompt.fed and not length:
+            raise InvalidRequestError("A tuned prompt needs at least one token after it")
+        check_positions(self.config, prompt.length + session.position + length, position_ids)
         cache.before_step(rows)
         mask = _new_part(attention_mask, session, rows, length)
         if (
@@ -93,22 +87,42 @@ class RemoteDecoder:
         ):
             raise InvalidRequestError("These position_ids pack several sequences into a row. Give each its own row")
 
-        def remote_layers(hidden: torch.Tensor) -> torch.Tensor:
-            outputs = blocks.run(None if lone else session, hidden, None, mask, position_ids)
-            if lone and length:
-                session.assume(gather_inputs(hidden, mask, position_ids, None))
-            return outputs
-
         # Some families work out positions from the mask, on this side of the blocks.
         kwargs["attention_mask"] = _whole_mask(session, mask, rows, length, self.device)
         kwargs["cache"] = None if lone and use_cache is False else cache
+        by_block, states = _is_set("output_hidden_states", kwargs, self.config), list[torch.Tensor]()
+        mask, position_ids = prompt.mask(mask), prompt.positions(position_ids, kwargs["attention_mask"], length)
+
+        def remote_layers(hidden: torch.Tensor) -> torch.Tensor:
+            given = hidden, prompt.deep, mask, position_ids
+            states[:] = [hidden, *blocks.run(None if lone else session, *given, prefix=prompt.fed, by_block=by_block)]
+            if lone and length and use_cache is not False:
+                session.assume(gather_inputs(hidden, mask, position_ids, prompt.deep), prompt.fed)
+            return states[-1]
+
         layers = one_for_all(remote_layers, self.layer_labels, self.layer_results)
-        return with_layers(self, self.layers_path, layers).forward(**kwargs)  # type: ignore[arg-type]
+        twin = with_layers(self, self.layers_path, layers)  # type: ignore[arg-type]
+        if not (prompt.length or by_block):
+            return twin.forward(**kwargs)
+        decoder = parent_of(twin, self.layers_path)
+        stock = decoder.forward
+
+        def decode(*args: Any, **given: Any) -> Any:
+            given |= dict(zip(inspect.signature(stock).parameters, args, strict=False))
+            as_tuple = given.get("return_dict") is False
+            given |= {"return_dict": True, "output_hidden_states": False}
+            output = prompt.before(decoder, stock, position_ids, given)
+            if by_block:  # as locally, the last has been through the final norm
+                output.hidden_states = (*(each[:, prompt.fed :] for each in states[:-1]), output.last_hidden_state)
+            return output.to_tuple() if as_tuple else output
+
+        vars(decoder)["forward"] = decode
+        return twin.forward(**kwargs)
 
     def _check_tokens(self, ids: torch.Tensor | None, embeds: torch.Tensor | None, kwargs: Any) -> tuple[int, int]:
         """Returns the batch size and length."""
         for option in _ON_THE_SERVERS:
-            if kwargs.get(option) or (kwargs.get(option) is None and getattr(self.config, option, False)):
+            if _is_set(option, kwargs, self.config):
                 raise InvalidRequestError(f"{option} is not supported: those tensors stay on the servers")
         media = [name for name, value in kwargs.items() if name.startswith(_MEDIA) and value is not None and len(value)]
         if media and not traits_of(self.config).sees_images:
@@ -129,6 +143,10 @@ class RemoteDecoder:
                 f"input_ids run from {ids.min()} to {ids.max()}, but the vocabulary has {self.config.vocab_size} ids"
             )
         return ids.shape[0], ids.shape[1]
+
+
+def _is_set(option: str, kwargs: Any, config: Any) -> bool:
+    return bool(getattr(config, option, False) if kwargs.get(option) is None else kwargs[option])
 
 
 def _whole_mask(

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from tepals.client.adapters import Chosen
 from tepals.client.history import Chunk
 from tepals.core.blocks import Blocks
 from tepals.core.frames import Frame
 from tepals.core.limits import STEP_WINDOW
 from tepals.core.messages import Check, Close, Fault, Leaving, Missed, Open, Output, Queued, Refusal, Step, Target
 from tepals.core.routing import RemoteSpan
-from tepals.core.text import one_line
 from tepals.model.codec import decode
 from tepals.model.inputs import is_finite
 from tepals.net.dialer import ServerLink
@@ -52,10 +52,11 @@ class Hop:
         self._numbers = itertools.count()
         self._answered = 0
 
-    def open(self, model: str, born: float) -> None:
+    def open(self, model: str, born: float, adapter: Chosen) -> None:
         """There is no reply to wait for: steps may follow at once."""
+        digest = adapter.offer(self._link, self._key, self.span.blocks)
         self._link.listeners[self._key] = self
-        self._link.send(Open(self._key, model, self.span.start, self.span.end, born))
+        self._link.send(Open(self._key, model, self.span.start, self.span.end, born, digest))
         if self._link.ended is not None:
             self.on_end()
 
@@ -112,15 +113,14 @@ class Hop:
         self._wake()
 
     def on_end(self) -> None:
-        # A server that says goodbye has not failed, though the session must move all the same.
-        self.fail(Fault.BUSY if self._link.parted else Fault.FAILED, self._link.ended or "")
+        self.fail(*self._link.loss())
 
     def on_frame(self, frame: Frame) -> None:
         match frame.message:
             case Output(number=number):
                 self._on_output(number, frame)
-            case Refusal(fault=fault, reason=reason):
-                self.fail(Fault.parse(fault), one_line(reason))
+            case Refusal() as refusal:
+                self.fail(*self._link.loss(refusal))
             case Queued():
                 self.queued = True
             case Leaving():

@@ -3,10 +3,12 @@
 import threading
 import time
 import weakref
+from dataclasses import replace
 from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
+from tepals.client.adapters import Chosen
 from tepals.client.config import ClientConfig
 from tepals.client.connection import Connection
 from tepals.client.planner import Planner
@@ -14,6 +16,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.retry import Attempts
 from tepals.core.routing import ROUTERS, RemoteSpan
+from tepals.model.lora import Lora
 from tepals.net.addresses import PEERS_VARIABLE, parse_peers
 from tepals.net.node import NodeConfig
 from tepals.net.swarm_key import load_key
@@ -97,6 +100,18 @@ class RemoteSequenceManager:
             return Blocks(0, len(self)).gaps(record.blocks for record in working)
 
         return connection.run(look())
+
+    def choose_adapter(self, own: Lora | None) -> Chosen:
+        """For a call that begins now."""
+        name = (settings := self.settings()).active_adapter
+        if own is not None and name:
+            raise InvalidRequestError(f"The model has an adapter of its own, and active_adapter is {name!r}. Use one")
+        if own is not None:
+            own.check_values()
+            return Chosen(lora=replace(own, weights=own.weights.detach()))
+        if not name:
+            return Chosen()
+        return Chosen(name, self.connection().run(self.connection().view.adapter_digest(name, settings)))
 
     def shutdown(self) -> None:
         """Leaves the swarm. Using the model again rejoins it."""

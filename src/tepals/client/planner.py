@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from random import SystemRandom
 
+from tepals.client.adapters import Chosen
 from tepals.client.config import ClientConfig
 from tepals.client.view import SwarmView
 from tepals.core.blocks import Blocks
@@ -14,7 +15,7 @@ from tepals.core.errors import InvalidRequestError, NetworkError, NoRouteError, 
 from tepals.core.messages import Fault
 from tepals.core.records import ServerRecord
 from tepals.core.retry import Attempts
-from tepals.core.routing import ROUTERS, RemoteSpan
+from tepals.core.routing import ROUTERS, Candidate, RemoteSpan, draw_span
 from tepals.core.text import short_peer
 from tepals.net.dialer import ServerLink
 
@@ -34,36 +35,75 @@ class Planner:
     length: int = 0
     unfit: dict[str, Fault] = field(default_factory=dict)  # servers that cannot run this session, though they work
     lost: Counter[str] = field(default_factory=Counter)  # how often this step has lost each server
+    adapter: Chosen = field(default_factory=Chosen)
     _warned: set[str] = field(default_factory=set)
 
     async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:
         """A route over `blocks` on which every server has taken a link."""
         while True:
-            if self._gaps(blocks, trusted=True):
-                await self._wait_for_servers(blocks)
-            if self._gaps(blocks):
-                continue
-            candidates = [self.view.candidate(record, self.tokens, self.lost[record.peer]) for record in self._usable()]
-            route = ROUTERS[mode](candidates, blocks, _RANDOM)
-            if any(self.lost[span.peer_id] and not self.view.is_banned(span.peer_id) for span in route):
-                await asyncio.sleep(self.attempts.next_pause())
-            links = await asyncio.gather(*(self._link(span) for span in route))
-            if all(links):
-                return [(span, link) for span, link in zip(route, links, strict=True) if link]
+            await self._wait_until_held(blocks)
+            if links := await self._link_all(ROUTERS[mode](self._candidates(self._usable()), blocks, _RANDOM)):
+                return links
+
+    async def next_span(self, blocks: Blocks, preferred: str | None = None) -> tuple[RemoteSpan, ServerLink]:
+        """A server for the start of `blocks`: the one `preferred` if it is well, or else one drawn by speed."""
+        while True:
+            await self._wait_until_held(blocks)
+            records = [record for record in self._usable() if blocks.start in record.blocks.indices]
+            if not self.lost[preferred or ""] and not self.view.is_banned(preferred or ""):
+                records = [record for record in records if record.peer == preferred] or records
+            span = draw_span(self._candidates(records), blocks, _RANDOM)
+            if links := await self._link_all([span]):
+                return links[0]
 
     def has_room_elsewhere(self, blocks: Blocks) -> bool:
         spare = [record for record in self._usable(trusted=True) if not self.view.is_busy(record.peer)]
         return not blocks.gaps(record.blocks for record in spare if record.free_tokens >= self.tokens)
+
+    def blame(self, span: RemoteSpan, fault: Fault, reason: str) -> None:
+        """Notes why a server was lost, and raises if that is one too many."""
+        peer, description = span.peer_id, f"{describe(span)}: {reason}"
+        self.lost[peer] += fault is not Fault.NO_ADAPTER
+        if fault is Fault.FAILED:
+            self.view.note_failure(peer, self.settings)
+        elif fault in (Fault.OVERFLOW, Fault.INVALID):
+            # The step has passed the client's own checks, so another server may well take it.
+            self.unfit[peer] = fault
+        elif fault is not Fault.NO_ADAPTER:
+            self.view.note_busy(peer)
+        routine = fault in (Fault.EVICTED, Fault.NO_ADAPTER)
+        logger.log(logging.DEBUG if routine else logging.INFO, "Replacing %s", description)
+        self.attempts.count(fault, description, time.monotonic())
 
     def warn_once(self, warning: str) -> None:
         if warning not in self._warned:
             self._warned.add(warning)
             logger.warning("%s", warning)
 
+    async def _wait_until_held(self, blocks: Blocks) -> None:
+        while self._gaps(blocks, trusted=True):
+            await self._wait_for_servers(blocks)
+            if not self._gaps(blocks):
+                return
+
+    def _candidates(self, records: list[ServerRecord]) -> list[Candidate]:
+        return [self.view.candidate(record, self.tokens, self.lost[record.peer]) for record in records]
+
+    async def _link_all(self, route: list[RemoteSpan]) -> list[tuple[RemoteSpan, ServerLink]]:
+        """Empty if any server cannot be reached."""
+        if any(self.lost[span.peer_id] and not self.view.is_banned(span.peer_id) for span in route):
+            await asyncio.sleep(self.attempts.next_pause())
+        links = await asyncio.gather(*(self._link(span) for span in route))
+        return [(span, link) for span, link in zip(route, links, strict=True) if link] if all(links) else []
+
+    def _records(self) -> list[ServerRecord]:
+        records, digest = self.view.records(self.settings), self.adapter.digest
+        return [record for record in records if digest in record.adapter_digests] if digest else records
+
     def _usable(self, trusted: bool = False) -> list[ServerRecord]:
         return [
             record
-            for record in self.view.records(self.settings)
+            for record in self._records()
             if record.can_hold(self.tokens, self.length)
             and record.peer not in self.unfit
             and not (trusted and self.view.is_banned(record.peer))
@@ -84,6 +124,7 @@ class Planner:
         if not missing:
             return
         problem = f"No working server holds blocks {', '.join(map(str, missing))}"
+        problem += f" with the adapter {self.adapter.name}" if self.adapter.name else ""
         if time.monotonic() >= deadline:
             cause = f"The last fault: {self.attempts.last_fault}." if self.attempts.last_fault else ""
             parts = [
@@ -97,7 +138,7 @@ class Planner:
 
     def _refuse_if_hopeless(self, blocks: Blocks) -> None:
         """Waiting does not help when the blocks are served, but not in a way that this session can use."""
-        records = self.view.records(self.settings)
+        records = self._records()
         for gap in self._gaps(blocks):
             if gap.gaps(record.blocks for record in records):
                 continue

@@ -6,12 +6,12 @@ hop's first block are known. A new hop is simply one that has the whole history 
 
 import asyncio
 import itertools
-import logging
 import math
 import sys
 import time
 from collections.abc import Sequence
 
+from tepals.client.adapters import Chosen
 from tepals.client.config import ClientConfig
 from tepals.client.history import Chunk, History
 from tepals.client.hop import CHECK_SECONDS, Delivery, Hop
@@ -25,8 +25,6 @@ from tepals.core.retry import Attempts
 from tepals.core.routing import RemoteSpan
 from tepals.core.text import short_peer
 
-logger = logging.getLogger(__name__)
-
 _QUIET_WAIT_SECONDS = 5.0
 
 
@@ -37,8 +35,9 @@ def format_route(route: Sequence[RemoteSpan]) -> str:
 class Ring:
     """Lives on the client's event loop. Between runs nothing is in flight."""
 
-    def __init__(self, view: SwarmView, blocks: Blocks) -> None:
-        self.view, self._blocks = view, blocks
+    def __init__(self, view: SwarmView, blocks: Blocks, adapter: Chosen, by_block: bool) -> None:
+        """With `by_block` each block is a hop, so that the client sees the states between them all."""
+        self.view, self._blocks, self._adapter, self._by_block = view, blocks, adapter, by_block
         self._born = time.time()
         self._hops: list[Hop] = []  # in block order
         self._unfit: dict[str, Fault] = {}
@@ -57,7 +56,9 @@ class Ring:
         """Returns when every chunk has its states at the end of the route. An error closes the ring."""
         began = time.monotonic()
         tokens = chunks[-1].inputs.rows * pages_for(chunks[-1].end) * PAGE_TOKENS
-        planner = Planner(self.view, settings, Attempts(settings, began), tokens, chunks[-1].end, self._unfit)
+        planner = Planner(
+            self.view, settings, Attempts(settings, began), tokens, chunks[-1].end, self._unfit, adapter=self._adapter
+        )
         replay: list[Chunk] | None = None
         try:
             for hop in self._hops:
@@ -143,26 +144,17 @@ class Ring:
             self._hops = [hop for hop in self._hops if not hop.fault]
 
     def _blame(self, hop: Hop, fault: Fault, reason: str, planner: Planner) -> None:
-        description = f"{describe(hop.span)}: {reason}"
-        planner.lost[hop.peer] += 1
         if hop.answered_at > (planner.attempts.starved_since or math.inf):
             planner.attempts.starved_since = None
-        if fault is Fault.FAILED:
-            self.view.note_failure(hop.peer, planner.settings)
-        elif fault in (Fault.OVERFLOW, Fault.INVALID):
-            # The step has passed the client's own checks, so another server may well take it.
-            self._unfit[hop.peer] = fault
-        else:
-            self.view.note_busy(hop.peer)
-        logger.log(logging.DEBUG if fault is Fault.EVICTED else logging.INFO, "Replacing %s", description)
-        planner.attempts.count(fault, description, time.monotonic())
+        planner.blame(hop.span, fault, reason)
 
     async def _fill(self, gap: Blocks, chunks: Sequence[Chunk], planner: Planner) -> None:
         for span, link in await planner.connect(gap):
-            hop = Hop(span, link, self._news.set)
-            hop.open(self.view.model, self._born)
-            hop.assign(chunks)
-            self._hops = sorted([*self._hops, hop], key=lambda hop: hop.span.start)
+            for part in span.blocks.split(len(span.blocks) if self._by_block else 1):
+                hop = Hop(RemoteSpan(span.peer_id, part.start, part.end), link, self._news.set)
+                hop.open(self.view.model, self._born, self._adapter)
+                hop.assign(chunks)
+                self._hops = sorted([*self._hops, hop], key=lambda hop: hop.span.start)
         if planner.settings.show_route:
             print(f"Route: {format_route(self.route)}", file=sys.stderr)
 

@@ -3,31 +3,22 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from tepals.client.adapters import OwnAdapter, lora_of
+from tepals.client.autograd import NoBackward, Remote, RemoteCall
 from tepals.client.manager import RemoteSequenceManager
-from tepals.client.session import ACTIVE, InferenceSession, gather_inputs
+from tepals.client.session import ACTIVE, InferenceSession, as_one_call, gather_inputs
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
+from tepals.model.inputs import Inputs
 
 _FORWARD_TOKENS = 1024  # of cache that a call without a session takes at once, unless one row is longer
-
-
-class _NoBackward(torch.autograd.Function):
-    """Without it, a backward pass would stop at the remote blocks and say nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, outputs: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:
-        return outputs.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise InvalidRequestError("This release cannot send gradients through remote blocks")
 
 
 class RemoteSequential(nn.Module):
@@ -43,6 +34,7 @@ class RemoteSequential(nn.Module):
         super().__init__()
         self.config = config
         self.sequence_manager = RemoteSequenceManager(config, dht=dht) if sequence_manager is None else sequence_manager
+        self.adapter: OwnAdapter | None = None
         whole = Blocks(0, config.num_hidden_layers)
         self.blocks = Blocks(start_block or 0, whole.end if end_block is None else end_block)
         if not whole.holds(self.blocks):
@@ -57,7 +49,7 @@ class RemoteSequential(nn.Module):
         position_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """A step of the active session if there is one, and otherwise a pass over whole sequences."""
-        return self.run(self.active_session, inputs, prompts, attention_mask, position_ids)
+        return self.run(self.active_session, inputs, prompts, attention_mask, position_ids)[-1]
 
     def run(
         self,
@@ -66,18 +58,26 @@ class RemoteSequential(nn.Module):
         prompts: torch.Tensor | None,
         mask: torch.Tensor | None,
         position_ids: torch.Tensor | None,
-    ) -> torch.Tensor:
-        if session is None:
-            outputs = self._run_apart(hidden, prompts, mask, position_ids)
-        else:
-            outputs = session.step(hidden, prompts, attention_mask=mask, position_ids=position_ids)
-        if torch.is_grad_enabled() and (hidden.requires_grad or (prompts is not None and prompts.requires_grad)):
-            outputs = _NoBackward.apply(outputs, hidden, prompts)  # type: ignore[no-untyped-call]
-        return outputs
+        *,
+        prefix: int = 0,
+        by_block: bool = False,
+    ) -> list[torch.Tensor]:
+        """The output of the last block, or `by_block` of each. See `InferenceSession.advance` for `prefix`."""
+        inputs = gather_inputs(hidden, mask, position_ids, prompts)
+        prompts = None if inputs.prompts is None else prompts
+        leaves = [hidden, prompts, *self.parameters()] if torch.is_grad_enabled() else []
+        leaves = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
+        if session is not None:
+            outputs = [each.to(hidden.device) for each in session.advance(inputs, prefix=prefix, by_block=by_block)]
+            return [NoBackward.apply(each, *leaves) for each in outputs] if leaves else outputs  # type: ignore[no-untyped-call]
+        inputs.check(self.config, self.blocks, 0, max_rows=torch.inf)
+        if leaves and inputs.length:
+            return self._run_for_gradients(inputs, hidden, prompts, by_block)
+        return [each.to(hidden.device) for each in self._run_apart(inputs, by_block)]
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
         """A new session. Inside its `with` block, calls to this module are its steps."""
-        return InferenceSession(self.sequence_manager, max_length, blocks=self.blocks)
+        return InferenceSession(self.sequence_manager, max_length, blocks=self.blocks, adapter=self.adapter)
 
     @contextmanager
     def use_session(self, session: InferenceSession | None) -> Iterator[InferenceSession | None]:
@@ -116,22 +116,32 @@ class RemoteSequential(nn.Module):
             part = range(block, block + 1)
         if part.step != 1:
             raise InvalidRequestError(f"Remote blocks run in order, so a slice cannot have a step of {part.step}")
-        return RemoteSequential(
+        sliced = RemoteSequential(
             self.config, sequence_manager=self.sequence_manager, start_block=part.start, end_block=part.stop
         )
+        sliced.adapter, sliced.training = self.adapter, self.training
+        return sliced
 
     def extra_repr(self) -> str:
         return f"blocks={self.blocks}"
 
-    def _run_apart(self, hidden: torch.Tensor, prompts: Any, mask: Any, position_ids: Any) -> torch.Tensor:
+    def _run_apart(self, inputs: Inputs, by_block: bool) -> list[torch.Tensor]:
         """A few rows at a time, so that a batch of any size fits the servers' caches."""
-        inputs = gather_inputs(hidden, mask, position_ids, prompts)
-        inputs.check(self.config, self.blocks, 0, max_rows=torch.inf)
         outputs = []
         for rows in torch.arange(inputs.rows).split(max(1, _FORWARD_TOKENS // max(inputs.length, PAGE_TOKENS))):
-            part = inputs.select(rows)
             with self.inference_session() as session:
-                outputs.append(
-                    session.step(part.hidden, part.prompts, attention_mask=part.mask, position_ids=part.position_ids)
-                )
-        return torch.cat(outputs).to(hidden.device)
+                outputs.append(session.advance(inputs.select(rows), by_block=by_block))
+        return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+
+    def _run_for_gradients(
+        self, inputs: Inputs, hidden: torch.Tensor, prompts: torch.Tensor | None, by_block: bool
+    ) -> list[torch.Tensor]:
+        manager, lora, outputs = self.sequence_manager, lora_of(self.adapter), []
+        inputs, adapter = as_one_call(inputs, self.config, 0), manager.choose_adapter(lora)
+        dropout = self.adapter.lora_config.lora_dropout if self.adapter and self.training else 0.0
+        for part in self.blocks.split(len(self) if by_block else 1):
+            own = inputs.for_part(part, self.blocks, hidden.detach().to("cpu", copy=True))
+            own_prompts = None if prompts is None else prompts[part.start - self.blocks.start :][: len(part)]
+            call = RemoteCall(manager, part, own, adapter, dropout)
+            outputs.append(hidden := Remote.apply(call, hidden, own_prompts, lora and lora.weights))  # type: ignore[no-untyped-call]
+        return outputs

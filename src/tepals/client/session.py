@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
+from transformers import PreTrainedConfig
 
+from tepals.client.adapters import Chosen, OwnAdapter, lora_of
 from tepals.client.history import Chunk, History, compose
 from tepals.client.manager import RemoteSequenceManager
 from tepals.client.ring import Ring
@@ -30,7 +32,12 @@ class InferenceSession:
     """Servers hold nothing that the session cannot rebuild, so a step that raises leaves it as it was."""
 
     def __init__(
-        self, sequence_manager: RemoteSequenceManager, max_length: int | None = None, *, blocks: Blocks | None = None
+        self,
+        sequence_manager: RemoteSequenceManager,
+        max_length: int | None = None,
+        *,
+        blocks: Blocks | None = None,
+        adapter: OwnAdapter | None = None,
     ) -> None:
         limit = sequence_manager.config.max_position_embeddings
         if max_length is not None and not 0 < _whole_number("max_length", max_length) <= limit:
@@ -41,7 +48,8 @@ class InferenceSession:
         self._ids_known_to = 0  # steps past this position fed something other than output_ids
         self.ids_offset = 0  # positions before the first of output_ids, fed as embeddings or by `step`
         self._history = History()
-        self._rope_limit = short_rope_limit(sequence_manager.config)
+        self._own_adapter, self._adapter, self._by_block = adapter, Chosen(), False
+        self._prefix = 0  # positions that the servers hold before position 0
         self._position = self._rows = 0
         self._mask: torch.Tensor | None = None  # None until there is padding
         self._order: tuple[int, ...] | None = None  # a reordering that the servers have yet to hear of
@@ -115,16 +123,29 @@ class InferenceSession:
         each block. With `hypo_ids`, row i continues what was row `hypo_ids[i]`. `attention_mask` and `position_ids`
         are [batch, length], for this step's tokens.
         """
+        return self.advance(gather_inputs(inputs, attention_mask, position_ids, prompts), hypo_ids)[0].to(inputs.device)
+
+    def advance(
+        self, inputs: Inputs, hypo_ids: torch.Tensor | None = None, *, prefix: int = 0, by_block: bool = False
+    ) -> list[torch.Tensor]:
+        """A step. It returns the output of the last block, or `by_block` of each.
+
+        The first `prefix` positions of a first step are a tuned prompt, which the session does not count or show.
+        """
         with self._lock:
             order = self._order if hypo_ids is None else self._reordered(torch.as_tensor(hypo_ids))
-            chunks = self._chunks(gather_inputs(inputs, attention_mask, position_ids, prompts), order)
-            if not chunks:
+            ends = [block + 1 for block in self.blocks.indices] if by_block else [self.blocks.end]
+            self._check(inputs, order, prefix)
+            if inputs.length == 0:
                 self._order = order
-                return inputs.clone()
-            self._run(chunks)
-            outputs = [chunk.states.pop(self.blocks.end) for chunk in chunks]
+                return [inputs.hidden] * len(ends)
+            if by_block and not self._by_block:
+                self._by_block = True
+                self.release()
+            self._run(chunks := self._chunk(inputs, order, prefix).split())
+            outputs = [torch.cat([chunk.states[end] for chunk in chunks], 1) for end in ends]
             self._commit(chunks)
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).to(inputs.device)
+            return outputs
 
     def close(self) -> None:
         with self._lock:
@@ -148,7 +169,8 @@ class InferenceSession:
         with self._lock:
             if not 0 <= _whole_number("position", position) <= self._position:
                 raise InvalidRequestError(f"position is {position}, but can only move back, from {self._position} to 0")
-            self._history.rewind(position)
+            self._prefix = self._prefix if position else 0
+            self._history.rewind(self._prefix + position)
             self._position, self._ids_known_to = int(position), min(self._ids_known_to, position)
             if position == 0:
                 self._order = self._mask = None
@@ -165,10 +187,10 @@ class InferenceSession:
                 return torch.ones(self.rows, self._position, dtype=torch.bool)
             return self._mask[slice(None) if self._order is None else list(self._order), : self._position]
 
-    def assume(self, inputs: Inputs) -> None:
+    def assume(self, inputs: Inputs, prefix: int) -> None:
         """Logs a step that was computed elsewhere. If the session is ever continued, the servers compute it again."""
         with self._lock:
-            self._commit([self._chunk(inputs, None)])
+            self._commit([self._chunk(inputs, None, prefix)])
 
     def _reordered(self, rows: torch.Tensor) -> tuple[int, ...] | None:
         if self._position == 0 or not rows.numel():  # Petals' programs pass an empty tensor for none
@@ -181,33 +203,36 @@ class InferenceSession:
             raise InvalidRequestError(f"hypo_ids must list rows from 0 to {self.rows - 1}, not {rows.tolist()}")
         return compose(self._order, rows.tolist())
 
-    def _chunks(self, inputs: Inputs, order: tuple[int, ...] | None) -> list[Chunk]:
+    def _check(self, inputs: Inputs, order: tuple[int, ...] | None, prefix: int) -> None:
         if self._closed:
             raise InvalidRequestError("This session is closed. Open another with inference_session()")
-        inputs.check(self.sequence_manager.config, self.blocks, self._position)
-        if self.max_length is not None and self._position + inputs.length > self.max_length:
+        inputs.check(self.sequence_manager.config, self.blocks, self._start)
+        if self.max_length is not None and self._position + inputs.length - prefix > self.max_length:
             raise InvalidRequestError(
-                f"Maximum length exceeded: {self._position} tokens and {inputs.length} more, "
+                f"Maximum length exceeded: {self._position} tokens and {inputs.length - prefix} more, "
                 f"but the session's max_length is {self.max_length}"
             )
         if self._position and inputs.rows != (rows := self._rows if order is None else len(order)):
             raise InvalidRequestError(f"This step has a batch of {inputs.rows}, but the session holds {rows} rows")
-        if inputs.length == 0:
-            return []
-        return self._chunk(inputs, order).split()
 
-    def _chunk(self, inputs: Inputs, order: tuple[int, ...] | None) -> Chunk:
-        config = self.sequence_manager.config
-        if inputs.mask is not None and not config.pads:
-            raise InvalidRequestError(f"{config.model_type} is not exact with padding when split. Run each row alone")
-        if self._rope_limit:
-            inputs = inputs.reaching(int(inputs.positions(self._position).max()) + 1, self._rope_limit)
-        return Chunk(self._position, inputs, {self.blocks.start: inputs.hidden}, order)
+    @property
+    def _start(self) -> int:
+        """Of the next step, as the servers count."""
+        return self._position and self._prefix + self._position
+
+    def _chunk(self, inputs: Inputs, order: tuple[int, ...] | None, prefix: int) -> Chunk:
+        if self._position == 0:  # a session keeps the adapter and the prompt that it began with
+            adapter = self.sequence_manager.choose_adapter(lora_of(self._own_adapter))
+            if not adapter.is_same(self._adapter):
+                self.release()
+            self._adapter, self._prefix = adapter, prefix
+        inputs = as_one_call(inputs, self.sequence_manager.config, self._start)
+        return Chunk(self._start, inputs, {self.blocks.start: inputs.hidden}, order)
 
     def _run(self, chunks: Sequence[Chunk]) -> None:
         settings, connection = self.sequence_manager.settings(), self.sequence_manager.connection()
         if self._ring is None or self._ring.view is not connection.view:
-            self._ring = Ring(connection.view, self.blocks)
+            self._ring = Ring(connection.view, self.blocks, self._adapter, self._by_block)
             # A session that is dropped without being closed must not keep its pages.
             self._leave_ring = weakref.finalize(self, connection.post, self._ring.close)
         try:
@@ -225,10 +250,20 @@ class InferenceSession:
     def _commit(self, chunks: Sequence[Chunk]) -> None:
         if self._mask is not None or any(chunk.inputs.mask is not None for chunk in chunks):
             self._order = chunks[0].order
-            earlier = [self.attention_mask()] if self._position else []
-            self._mask = torch.cat([*earlier, *(chunk.inputs.attended() for chunk in chunks)], 1)
+            new = torch.cat([chunk.inputs.attended() for chunk in chunks], 1)
+            self._mask = torch.cat([self.attention_mask(), new], 1) if self._position else new[:, self._prefix :]
+        for chunk in chunks:
+            chunk.states.pop(self.blocks.end, None)
         self._history.append(chunks)
-        self._position, self._rows, self._order = chunks[-1].end, chunks[-1].inputs.rows, None
+        self._position, self._rows, self._order = chunks[-1].end - self._prefix, chunks[-1].inputs.rows, None
+
+
+def as_one_call(inputs: Inputs, config: PreTrainedConfig, position: int) -> Inputs:
+    """The inputs, marked so that they give the same result however they are cut up."""
+    if inputs.mask is not None and not config.pads:
+        raise InvalidRequestError(f"{config.model_type} is not exact with padding when split. Run each row alone")
+    limit = short_rope_limit(config)
+    return inputs.reaching(int(inputs.positions(position).max()) + 1, limit) if limit else inputs
 
 
 def gather_inputs(hidden: Any, mask: Any, position_ids: Any, prompts: Any) -> Inputs:

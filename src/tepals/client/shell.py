@@ -19,6 +19,9 @@ from tepals.model.pruning import load_pruned
 
 
 def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    def is_new(name: str) -> bool:
+        return stock.__name__.endswith("Classification") and not name.startswith(f"{stock.base_model_prefix}.")
+
     def prune(model: Any, config: PreTrainedConfig) -> None:
         stock.__init__(model, config)
         model.layers_path = find_layers(model)
@@ -26,8 +29,11 @@ def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dty
         model.set_submodule(model.layers_path, nn.ModuleList())
 
     pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
-    model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block is None)
-    model.__class__ = stock
+    model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block is None, is_new)
+    model.__class__, model.checkpoint = stock, checkpoint
+    model.new_parts = tuple(name for name, _ in model.named_parameters() if is_new(name))
+    for name in model.new_parts:
+        model.get_parameter(name).requires_grad_()
     return model
 
 
@@ -39,6 +45,7 @@ def attach(model: Any, family: Family, blocks: RemoteSequential) -> None:
         parent_of(model, path).config._attn_implementation = PACKED_ATTENTION  # so that it builds no masks in vain
     for part, within in {model.base_model: path.partition(".")[2], model: path}.items():
         part.layers_path, part.layer_labels, part.layer_results = within, model.layer_labels, family.results
+        part.checkpoint = model.checkpoint
         part.__class__ = _distributed(part.__class__)
 
 

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from tepals.client.config import ClientConfig
-from tepals.core.errors import NetworkError
-from tepals.core.records import CHOOSING, JOINING, ServerRecord
+from tepals.core.errors import InvalidRequestError, NetworkError
+from tepals.core.records import CHOOSING, JOINING, OFFLINE, ServerRecord
 from tepals.core.retry import Ban
 from tepals.core.routing import Candidate
 from tepals.core.text import one_line
@@ -66,6 +67,31 @@ class SwarmView:
         now, prefix = time.time(), settings.dht_prefix or ""
         records = (server.record for server in self._servers.values())
         return [record for record in records if record.serves(self.model, prefix, now) and settings.admits(record)]
+
+    async def adapter_digest(self, name: str, settings: ClientConfig) -> str:
+        """Where servers host different weights under one name, those that cover most of the model are meant."""
+
+        def holders() -> dict[tuple[str, str], set[int]]:
+            found = dict[tuple[str, str], set[int]]()
+            for record in self._live():
+                if record.model == self.model and record.state != OFFLINE and settings.admits(record):
+                    for hosted in zip(record.adapters, record.adapter_digests, strict=False):
+                        found.setdefault(hosted, set()).update(record.blocks.indices)
+            return found
+
+        def digests() -> list[tuple[int, str]]:
+            names = {name, Path(name).name} if Path(name).expanduser().is_dir() else {name}
+            return [(len(blocks), digest) for (each, digest), blocks in holders().items() if each in names]
+
+        if not digests():
+            await self.refresh(lambda: bool(digests()), anew=True)
+        if not digests():
+            others = sorted({one_line(each) for each, _ in holders()})[:10] or "none"
+            raise InvalidRequestError(
+                f"No server hosts the adapter {name!r} (they host {others}). "
+                "Start servers with --adapters, or send it yourself with model.load_adapter"
+            )
+        return max(digests())[1]
 
     def candidate(self, record: ServerRecord, tokens: int, lost: int) -> Candidate:
         """For a step that needs `tokens` of cache, and has lost this server `lost` times."""
@@ -126,8 +152,7 @@ class SwarmView:
 
     def hint(self, settings: ClientConfig) -> str:
         """What the directory holds that might explain a missing route."""
-        now, prefix = time.time(), settings.dht_prefix or ""
-        live = [server.record for server in self._servers.values() if server.record.expires > now]
+        live, prefix = self._live(), settings.dht_prefix or ""
         ours = [record for record in live if record.model == self.model]
         others = sorted({one_line(record.model_name) for record in live if record.model != self.model})
         prefixes = sorted({one_line(record.prefix) for record in ours if record.prefix != prefix})
@@ -140,6 +165,10 @@ class SwarmView:
             f"Servers with other weights or another config are never used; they hold {others[:5]}.": others,
         }
         return " ".join(text for text, applies in hints.items() if applies)
+
+    def _live(self) -> list[ServerRecord]:
+        now = time.time()
+        return [server.record for server in self._servers.values() if server.record.expires > now]
 
     def _start_reading(self) -> asyncio.Task[None]:
         if self._reading is None or self._reading.done():

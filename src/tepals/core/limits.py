@@ -1,9 +1,9 @@
 """The protocol's bounds. docs/protocol.md lists them, and a change to one must keep released peers working."""
 
-MAX_HEADER_BYTES = 64 << 10
-MAX_PAYLOAD_BYTES = 64 << 20
+MAX_HEADER_BYTES = 128 << 10
+MAX_PAYLOAD_BYTES = 256 << 20
 MAX_TENSORS = 16  # in a frame
-MAX_UNSENT_BYTES = 256 << 20  # a server hangs up on a peer that leaves this much unread
+MAX_UNSENT_BYTES = 512 << 20  # a server hangs up on a peer that leaves this much unread
 MAX_QUEUED_BYTES = 256 << 20  # of one client's steps that wait for a server's worker
 MAX_TOTAL_QUEUED_BYTES = 1 << 30  # of all clients' steps
 CAPPED_QUEUED_BYTES = 64 << 20  # the same, on a server that has a memory cap
@@ -15,6 +15,13 @@ STEP_WINDOW = 8  # unanswered steps of one session at one hop
 MAX_SESSIONS_PER_PEER = 256
 MAX_LINKS = 1024  # in each direction
 MAX_LINKS_PER_PEER = 4
+
+MAX_PASSES_PER_PEER = 64  # training passes that wait at a server
+MAX_RANK = 256
+MAX_LORA_LAYERS = 2048  # adapted matrices in one span
+MAX_LENT_BYTES = 1 << 30  # of all clients' adapters at a server
+CAPPED_LENT_BYTES = 32 << 20  # the same, on a server that has a memory cap
+IDLE_ADAPTERS_PER_PEER = 4  # kept though nothing uses them
 
 MAX_RECORD_BYTES = 4096  # with its key and signature; an RSA identity takes 600 of them
 MAX_RECORD_SECONDS = 3600.0

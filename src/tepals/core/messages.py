@@ -5,13 +5,14 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tepals.core.limits import MAX_BLOCKS, MAX_HOPS, MAX_ROWS
+from tepals.core.limits import MAX_BLOCKS, MAX_HOPS, MAX_LORA_LAYERS, MAX_ROWS
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 48)]
 Boundary = Annotated[int, Meta(ge=0, le=MAX_BLOCKS)]
 Finite = Annotated[float, Meta(ge=0, le=1e12)]
 PeerId = Annotated[str, Meta(pattern=r"\A[1-9A-HJ-NP-Za-km-z]{1,64}\Z")]
 SessionKey = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Digest = Annotated[str, Meta(max_length=32)]  # names an adapter by its content; empty for none
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -42,13 +43,48 @@ class SessionMessage(Message, frozen=True):
     session: SessionKey
 
 
-class Open(SessionMessage, frozen=True):
-    """Starts a session on blocks `start:end`. The earlier it was `born`, the better its claim to pages."""
+class LoraLayer(Struct, frozen=True, array_like=True):
+    """Adds `scale * B @ A` to the matrix at `target` in a block. A is [rank, inputs], and B [outputs, rank]."""
+
+    block: Boundary
+    target: Annotated[str, Meta(max_length=128)]
+    rank: Count
+    inputs: Count
+    outputs: Count
+    scale: float
+
+    @property
+    def size(self) -> int:
+        return self.rank * (self.inputs + self.outputs)
+
+
+class Lend(SessionMessage, frozen=True):
+    """Gives the server an adapter for the request that follows. The `weights` tensor is each layer's A, then its B."""
+
+    layers: Annotated[tuple[LoraLayer, ...], Meta(max_length=MAX_LORA_LAYERS)]
+
+
+class Opening(SessionMessage, frozen=True):
+    """Asks for work on blocks `start:end`."""
 
     model: str
     start: Boundary
     end: Boundary
+
+
+class Open(Opening, frozen=True):
+    """Starts a session. The earlier it was `born`, the better its claim to pages."""
+
     born: Finite
+    adapter: Digest = ""
+
+
+class Pass(Opening, frozen=True):
+    """Runs whole sequences, and keeps nothing. With a `gradient` tensor, it is answered by those of the inputs."""
+
+    adapter: Digest = ""
+    dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # of the adapter's inputs
+    seed: Count = 0
 
 
 class Target(Struct, frozen=True):
@@ -69,7 +105,7 @@ class Step(SessionMessage, frozen=True):
 
 
 class Output(SessionMessage, frozen=True):
-    """A step's result, in the `hidden` tensor."""
+    """A step's or a pass's result, in the `hidden` tensor."""
 
     number: Count
 
@@ -103,6 +139,7 @@ class Fault(StrEnum):
     OVERFLOW = "overflow"
     EVICTED = "evicted"
     BUSY = "busy"
+    NO_ADAPTER = "no_adapter"
     FAILED = "failed"
 
     @classmethod
@@ -116,6 +153,14 @@ class Refusal(SessionMessage, frozen=True):
 
     fault: str
     reason: str
+
+
+class RefusedError(Exception):
+    """Carries a refusal to the code that sends it, or that acts on it."""
+
+    def __init__(self, fault: Fault, reason: str) -> None:
+        super().__init__(reason)
+        self.fault, self.reason = fault, reason
 
 
 KINDS: dict[int, type[Message]] = {
@@ -132,4 +177,6 @@ KINDS: dict[int, type[Message]] = {
     11: Close,
     12: Refusal,
     13: Leaving,
+    14: Lend,
+    15: Pass,
 }

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from tepals.core.blocks import Blocks
 from tepals.core.limits import MAX_ADAPTERS, MAX_NEXT_SERVERS, MAX_RELAY_ADDRESS, MAX_RELAYS
-from tepals.core.messages import Boundary, Count, Finite, PeerId
+from tepals.core.messages import Boundary, Count, Digest, Finite, PeerId
 
 CHOOSING, JOINING, ONLINE, OFFLINE = "choosing", "joining", "online", "offline"
 MAX_NAME_LENGTH = 96
@@ -41,6 +41,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     quant_type: Name = "none"
     device: Name
     adapters: Annotated[list[Name], Meta(max_length=MAX_ADAPTERS)] = []
+    adapter_digests: Annotated[list[Digest], Meta(max_length=MAX_ADAPTERS)] = []  # in the same order
 
     throughput: Finite = 0.0  # decoded tokens a second through one block
     prefill_throughput: Finite = 0.0

@@ -109,14 +109,18 @@ def step_seconds(route: Sequence[RemoteSpan], candidates: Sequence[Candidate]) -
     return work + sum(HOP_SECONDS + s.wait_seconds for s in servers) + (servers[0].rtt + links + servers[-1].rtt) / 2
 
 
+def draw_span(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> RemoteSpan:
+    """A holder of the first of `blocks`, drawn in proportion to its speed, with as many of them as it has."""
+    holders = [server for server in candidates if server.blocks.start <= blocks.start < server.blocks.end]
+    (server,) = rng.choices(holders, [1 / (holder.block_seconds + holder.wait_seconds) for holder in holders])
+    return RemoteSpan(server.peer, blocks.start, min(server.blocks.end, blocks.end))
+
+
 def spread_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:
-    """A random route on which each server appears in proportion to its speed, so that many routes share the work."""
-    route, block = [], blocks.start
-    while block < blocks.end:
-        holders = [server for server in candidates if server.blocks.start <= block < server.blocks.end]
-        (server,) = rng.choices(holders, [1 / (holder.block_seconds + holder.wait_seconds) for holder in holders])
-        route.append(RemoteSpan(server.peer, block, min(server.blocks.end, blocks.end)))
-        block = route[-1].end
+    """A random route, so that many routes share the work."""
+    route = [draw_span(candidates, blocks, rng)]
+    while route[-1].end < blocks.end:
+        route.append(draw_span(candidates, Blocks(route[-1].end, blocks.end), rng))
     return route
 
 

@@ -53,6 +53,7 @@ class Checkpoint:
     cache_dir: str | Path | None = None
     local_files_only: bool = False
     max_disk_space: int | None = None
+    anchor: str = "config.json"  # the file that every such repository has
 
     @cached_property
     def is_folder(self) -> bool:
@@ -63,7 +64,7 @@ class Checkpoint:
         """Holds the config. For a Hub model it is the snapshot, whose name pins every later download to one commit."""
         if self.is_folder:
             return Path(self.source).expanduser().resolve()
-        return self._download("config.json", self.revision).parent
+        return self._download(self.anchor, self.revision).parent
 
     @property
     def name(self) -> str:
@@ -109,7 +110,7 @@ class Checkpoint:
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         for shard in self._shards(wanted):
-            with self._reading(shard), self._shard(shard) as path, safe_open(path, framework="pt") as stored:
+            with self.reading(shard), self._shard(shard) as path, safe_open(path, framework="pt") as stored:
                 for name in filter(wanted, stored.keys()):
                     # A view would keep its whole file mapped: in our memory, and on the disk even when evicted.
                     tensors[name] = stored.get_tensor(name).clone()
@@ -130,7 +131,7 @@ class Checkpoint:
     def fetch(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
         """Brings shards into `folder`."""
         for shard in self._shards(wanted):
-            with self._reading(shard), self._shard(shard):
+            with self.reading(shard), self._shard(shard):
                 pass
 
     def optional_file(self, name: str) -> Path | None:
@@ -142,7 +143,7 @@ class Checkpoint:
                     self._download(name, self.folder.name)
         return self.folder / name if (self.folder / name).is_file() else None
 
-    def _required(self, name: str) -> Path:
+    def file(self, name: str) -> Path:
         if not self.is_folder:
             return self._download(name, self.folder.name)
         if not (self.folder / name).is_file():
@@ -150,11 +151,11 @@ class Checkpoint:
         return self.folder / name
 
     def _lacks(self, name: str) -> str:
-        return f"{self.source} has no {name}" + (". Only safetensors weights can be used" if name == _WEIGHTS else "")
+        return f"{self.source} has no {name}" + (". Only safetensors weights can be used" * name.endswith("tensors"))
 
     def _json(self, name: str) -> dict[str, Any]:
-        path = self._required(name)
-        with self._reading(name):
+        path = self.file(name)
+        with self.reading(name):
             if not isinstance(content := json.loads(path.read_text(encoding="utf-8")), dict):
                 raise ValueError("it does not hold a JSON object")
         return content
@@ -171,12 +172,12 @@ class Checkpoint:
     def _shard(self, name: str) -> Iterator[Path]:
         """A weight file, fetched if need be, that matches the hash that the Hub publishes."""
         if (published := self._published(name)) is None:
-            yield self._required(name)
+            yield self.file(name)
             return
         (digest, size), path = published, self.folder / name
         shelf, blob = Shelf(self.folder.parents[2], self.max_disk_space), self.folder.parents[1] / "blobs" / digest
         with shelf.holding(path, blob, size, lambda part: self._complete(part, name, digest, size)):
-            if _sha256(self._required(name)) != digest:
+            if _sha256(self.file(name)) != digest:
                 raise CheckpointError(f"{path.resolve()} does not match the Hub's hash. Delete it, and try again")
             yield path
 
@@ -196,8 +197,8 @@ class Checkpoint:
                 raise CheckpointError(f"{name} of {self.source} was damaged on its way, and was deleted. Try again")
 
     def _digest(self, shard: str) -> str:
-        with self._reading(shard):
-            return published[0] if (published := self._published(shard)) else _sha256(self._required(shard))
+        with self.reading(shard):
+            return published[0] if (published := self._published(shard)) else _sha256(self.file(shard))
 
     def _published(self, shard: str) -> tuple[str, int] | None:
         """A shard's SHA-256 and size, if the Hub can be asked and has them."""
@@ -229,7 +230,7 @@ class Checkpoint:
             )
 
     @contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
+    def reading(self, name: str) -> Iterator[None]:
         try:
             yield
         except CheckpointError:
@@ -254,5 +255,5 @@ class Checkpoint:
         except Exception as error:  # the HTTP client's errors share no base with the Hub's
             raise CheckpointError(
                 f"The {name} of {self.source} cannot be fetched from the Hub: {one_line(str(error), 200)}"
-                + (". If it is meant to be a folder, check the path" if name == "config.json" else "")
+                + (". If it is meant to be a folder, check the path" if name == self.anchor else "")
             ) from error

@@ -4,9 +4,7 @@ On a small model, transformers' layers spend about as long in Python as in their
 products instead of seven, and half as many other calls. `load_span` checks the result against the stock layers.
 """
 
-import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,11 +12,18 @@ from torch import nn
 
 from tepals.core.blocks import Blocks
 from tepals.model.attention import Scoring
-from tepals.model.kernels import KernelLinear
+from tepals.model.lora import Mix
 from tepals.model.packing import PackedBatch
 from tepals.model.stock import StockBlocks
 
 Function = Callable[[torch.Tensor], torch.Tensor]
+
+_PRODUCTS = {  # and the stock matrices that each stands for
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "out": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
 
 
 def _stacked(*parts: nn.Linear) -> nn.Linear:
@@ -33,48 +38,42 @@ def _stacked(*parts: nn.Linear) -> nn.Linear:
 
 def _rms_norm(stock: Any) -> Function:
     gain, epsilon = stock.weight.detach(), stock.variance_epsilon
-    if gain.device.type != "cpu" or gain.dtype != torch.float32:
-        return lambda hidden: torch.rms_norm(hidden, gain.shape, gain, epsilon)
-    # On a CPU `rms_norm` is seven operations. With n = len(x), x / √(mean(x²) + ε) = x √n / hypot(‖x‖, √(nε)) is four.
-    scaled_gain, floor = gain * math.sqrt(len(gain)), torch.tensor(math.sqrt(len(gain) * epsilon))
-    return lambda hidden: hidden.div(torch.linalg.vector_norm(hidden, 2, 1, True).hypot_(floor)).mul_(scaled_gain)
+    return lambda hidden: torch.rms_norm(hidden, gain.shape, gain, epsilon)
 
 
 class _FusedBlock(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
         self.block, self.scoring, self.head_size = attention.layer_idx, Scoring(attention.scaling), attention.head_dim
         self.heads = [part.out_features // self.head_size for part in (attention.q_proj, attention.k_proj)]
         self.norms = _rms_norm(layer.input_layernorm), _rms_norm(layer.post_attention_layernorm)
-        self.qkv, self.out = _stacked(attention.q_proj, attention.k_proj, attention.v_proj), attention.o_proj
-        self.gate_up, self.down = _stacked(mlp.gate_proj, mlp.up_proj), mlp.down_proj
-        self.activation: Function = mlp.act_fn.forward
-
-    def add_module(self, name: str, module: nn.Module | None) -> None:
-        vars(self).pop("products", None)
-        super().add_module(name, module)
-
-    @cached_property
-    def products(self) -> list[Function]:
-        """Bound until `tune` replaces a layer. Going through a module costs as much as a small operation."""
-        layers: list[nn.Module] = [self.qkv, self.out, self.gate_up, self.down]
-        return [layer.kernel.__call__ if isinstance(layer, KernelLinear) else layer.forward for layer in layers]
+        self.activation: Function = layer.mlp.act_fn.forward
+        self._widths: dict[str, list[int]] = {}
+        for name, targets in _PRODUCTS.items():
+            parts = [layer.get_submodule(target) for target in targets]
+            self._widths[name] = [part.out_features for part in parts]
+            self.add_module(name, _stacked(*parts) if len(parts) > 1 else parts[0])
 
     def forward(self, hidden: torch.Tensor, batch: PackedBatch, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        to_qkv, to_out, to_gate_up, to_down = self.products
         (attention_norm, mlp_norm), (query_heads, key_heads) = self.norms, self.heads
 
-        qkv = to_qkv(attention_norm(hidden)).view(hidden.shape[0], -1, self.head_size)
-        rotated = qkv[:, : query_heads + key_heads]
-        swapped = rotated.roll(self.head_size // 2, -1)
-        rotated.mul_(cos).addcmul_(swapped, sin)
-        queries, keys, values = qkv.split_with_sizes((query_heads, key_heads, key_heads), 1)
+        qkv = self._product("qkv", attention_norm(hidden), batch.mix).view(len(hidden), -1, self.head_size)
+        turning, values = qkv.split_with_sizes((query_heads + key_heads, key_heads), 1)
+        turned = torch.addcmul(turning * cos, turning.roll(self.head_size // 2, -1), sin)
+        queries, keys = turned.split_with_sizes(self.heads, 1)
         keys, values = batch.store(self.block, keys, values)
-        hidden = to_out(batch.attend(queries, keys, values, self.scoring)).add_(hidden)
+        hidden = hidden + self._product("out", batch.attend(queries, keys, values, self.scoring), batch.mix)
 
-        gate, up = to_gate_up(mlp_norm(hidden)).chunk(2, 1)
-        return to_down(self.activation(gate).mul_(up)).add_(hidden)
+        gate, up = self._product("gate_up", mlp_norm(hidden), batch.mix).chunk(2, 1)
+        return hidden + self._product("down", self.activation(gate) * up, batch.mix)
+
+    def _product(self, name: str, states: torch.Tensor, mix: Mix | None) -> torch.Tensor:
+        product: torch.Tensor = self.get_submodule(name).forward(states)
+        if mix is None or mix.targets(self.block).isdisjoint(_PRODUCTS[name]):
+            return product
+        parts = zip(_PRODUCTS[name], product.split_with_sizes(self._widths[name], 1), strict=True)
+        return torch.cat([mix.add(self.block, target, states, part) for target, part in parts], 1)
 
 
 class FusedBlocks(nn.Module):

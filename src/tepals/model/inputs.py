@@ -18,7 +18,7 @@ _NAMES = ("hidden", "mask", "position_ids", "prompts", "far")
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """The sum is a quick test. It can overflow when no element does, so a failure is checked again."""
-    return math.isfinite(tensor.sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
+    return math.isfinite(tensor.detach().sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
 
 
 @dataclass(frozen=True)

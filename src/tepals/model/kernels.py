@@ -83,6 +83,19 @@ class Packed16(Kernel):
 KERNELS: list[type[Kernel]] = [Kernel, Transposed, OneDnn, Packed16]
 
 
+class _Product(torch.autograd.Function):
+    """Packed kernels have no backward, and would drop the gradient without a word."""
+
+    @staticmethod
+    def forward(ctx: Any, states: torch.Tensor, kernel: Kernel) -> torch.Tensor:
+        ctx.kernel = kernel
+        return kernel(states)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient @ ctx.kernel.unpack(), None
+
+
 class KernelLinear(nn.Module):
     """A frozen `nn.Linear` that runs on a kernel."""
 
@@ -100,9 +113,10 @@ class KernelLinear(nn.Module):
         return self.kernel.bias
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        # Packed kernels have no backward, and would drop the gradient without a word. Some also refuse a vector.
-        if states.requires_grad or states.ndim < 2:
-            return linear(states, self.weight, self.bias)
+        if states.ndim < 2:  # some kernels refuse a vector
+            return self.forward(states[None])[0]
+        if states.requires_grad and torch.is_grad_enabled():
+            return torch.as_tensor(_Product.apply(states, self.kernel)).clone()  # type: ignore[no-untyped-call]
         return self.kernel(states)
 
     def extra_repr(self) -> str:

@@ -12,6 +12,7 @@ from tepals.core.pages import PageTable, pages_for
 from tepals.model.attention import Group, Scoring, attend
 from tepals.model.cache import PagePool
 from tepals.model.inputs import Inputs
+from tepals.model.lora import Lora, Mix
 
 _SHORT_CONTEXT = 64  # contexts up to this long attend together; longer ones, with those within a factor of two
 
@@ -28,6 +29,7 @@ class Segment:
     near: "Segment | None" = None  # the same, as sliding blocks hold it: without the pages that they have let go
     order: Sequence[int] | None = None  # for a family that is not paged: how to reorder the rows first
     memory: dict[str, Any] = field(default_factory=dict)  # and where its cache stays between steps
+    lora: Lora | None = None
 
     @property
     def end(self) -> int:
@@ -61,13 +63,46 @@ class _Layout:
         padded, slides = any(member.padded for member in members), 0 < self.window < context
         if length == 1 and not (padded or slides) and all(member.end == context for member in members):
             return Group(rows, length, context, None)
-        behind = _positions(members)[:, :, None] - torch.arange(context)
-        visible = ((behind >= 0) & (behind < self.window) if slides else behind >= 0).to(self._device)
-        if padded:
-            visible = visible & self.pool.attended[_read_slots(members).to(self._device)].view(rows, 1, context)
-        # An additive mask is what attention works with; made here, it is not converted again in every block.
-        mask = torch.zeros(visible.shape, dtype=self._dtype, device=self._device).masked_fill_(~visible, -torch.inf)
-        return Group(rows, length, context, mask[:, None])
+        attended = self.pool.attended[_read_slots(members).to(self._device)] if padded else None
+        return _masked(_positions(members), context, self.window, attended, self._dtype, self._device)
+
+    def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        all_keys, all_values = self.pool.of_block(block, keys, values)
+        all_keys.index_copy_(0, self.writes, keys)
+        all_values.index_copy_(0, self.writes, values)
+        if isinstance(self.reads, slice):
+            return all_keys[self.reads], all_values[self.reads]
+        return all_keys.index_select(0, self.reads), all_values.index_select(0, self.reads)
+
+
+class _Uncached:
+    """The layout of one segment of whole sequences. It leaves the pool alone, so gradients can flow."""
+
+    def __init__(self, segments: Sequence[Segment], pool: PagePool, dtype: torch.dtype, window: int = 0) -> None:
+        inputs, self.window = segments[0].inputs, window
+        attended = None if inputs.mask is None else inputs.attended().to(pool.device)
+        positions = torch.arange(inputs.length).expand(inputs.rows, -1)
+        self.groups = [_masked(positions, inputs.length, window, attended, dtype, pool.device)]
+
+    def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return keys, values
+
+
+def _masked(
+    positions: torch.Tensor,
+    context: int,
+    window: int,
+    attended: torch.Tensor | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Group:
+    behind = positions[:, :, None] - torch.arange(context)
+    visible = ((behind >= 0) & (behind < window) if window else behind >= 0).to(device)
+    if attended is not None:
+        visible = visible & attended.view(len(positions), 1, context)
+    # An additive mask is what attention works with; made here, it is not converted again in every block.
+    mask = torch.zeros(visible.shape, dtype=dtype, device=device).masked_fill_(~visible, -torch.inf)
+    return Group(len(positions), positions.shape[1], context, mask[:, None])
 
 
 class PackedBatch:
@@ -76,7 +111,11 @@ class PackedBatch:
     transformers' layers take it for their cache.
     """
 
-    def __init__(self, segments: Sequence[Segment], pool: PagePool, dtype: torch.dtype) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], pools: Sequence[PagePool], shard: int, dtype: torch.dtype, cached: bool
+    ) -> None:
+        """There is a pool, and a batch, for each shard."""
+        pool, layout = pools[shard], _Layout if cached else _Uncached
         self._order = sorted(range(len(segments)), key=lambda index: segments[index].shape_class)
         self._segments = parts = [segments[index] for index in self._order]
         self._sizes = [segment.inputs.rows * segment.inputs.length for segment in parts]
@@ -85,11 +124,12 @@ class PackedBatch:
             None
         ]
         self.has_prompts = any(segment.inputs.prompts is not None for segment in segments)
-        self._layout = self._full = self._near = _Layout(parts, pool, dtype)
+        self.mix = Mix.of([(part.lora, size) for part, size in zip(parts, self._sizes, strict=True)], shard, len(pools))
+        self._layout = self._full = self._near = layout(parts, pool, dtype)
         self._sliding: Collection[int] = ()
         if pool.near is not None:
             self._sliding = pool.near.blocks
-            self._near = _Layout([part.near or part for part in parts], pool.near.pool, dtype, pool.near.window)
+            self._near = layout([part.near or part for part in parts], pool.near.pool, dtype, pool.near.window)
 
     @property
     def window(self) -> int:
@@ -112,20 +152,16 @@ class PackedBatch:
         if not self.has_prompts:
             return hidden
         hidden = hidden.clone()
-        for segment, part in zip(self._segments, hidden.view(-1, hidden.shape[-1]).split(self._sizes), strict=True):
+        for segment, end, size in zip(self._segments, itertools.accumulate(self._sizes), self._sizes, strict=True):
             if (prompts := segment.inputs.prompts) is not None:
+                part = hidden.view(-1, hidden.shape[-1])[end - size : end]
                 part.view(segment.inputs.hidden.shape)[:, : prompts.shape[2]] += prompts[nth_block].to(part)
         return hidden
 
     def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Writes the new tokens' states, and returns every row's context. All are [tokens, heads, head size]."""
-        self._layout = layout = self._near if block in self._sliding else self._full
-        all_keys, all_values = layout.pool.of_block(block, keys, values)
-        all_keys.index_copy_(0, layout.writes, keys)
-        all_values.index_copy_(0, layout.writes, values)
-        if isinstance(layout.reads, slice):
-            return all_keys[layout.reads], all_values[layout.reads]
-        return all_keys.index_select(0, layout.reads), all_values.index_select(0, layout.reads)
+        self._layout = self._near if block in self._sliding else self._full
+        return self._layout.store(block, keys, values)
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
         """Attention over the contexts that `store` returned. The result is [tokens, heads * head size]."""

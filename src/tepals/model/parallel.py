@@ -63,10 +63,11 @@ class _Shard(nn.Module):
         super().__init__()
         self.stock, self.rank = stock, 0
 
-    @torch.inference_mode()  # it runs in a thread of the library's
     def forward(self, batches: Sequence[PackedBatch], blocks: Blocks) -> torch.Tensor:
         try:
-            return self.stock.forward(batches[self.rank], blocks=blocks)
+            # It runs in a thread of the library's, which passes on only whether gradients are wanted.
+            with torch.inference_mode(not torch.is_grad_enabled()):
+                return self.stock.forward(batches[self.rank], blocks=blocks)
         except Exception:
             # The other shards would wait for this one's part of the next sum for ever.
             for barrier in self.barriers():

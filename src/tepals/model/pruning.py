@@ -32,8 +32,12 @@ def load_pruned(
     config: PreTrainedConfig,
     dtype: torch.dtype,
     keeps: Callable[[int | None], bool],
+    is_new: Callable[[str], bool] = lambda _: False,
 ) -> Model:
-    """Fills a class that has dropped some parts. `keeps` is asked about each block, and about None for the rest."""
+    """Fills a class that has dropped some parts. `keeps` is asked about each block, and about None for the rest.
+
+    The checkpoint need not have a tensor whose name `is_new`.
+    """
     tensors = checkpoint.tensors(checkpoint.of_blocks(keeps))
     expand_float8(config, tensors, dtype)
     with building():
@@ -49,11 +53,16 @@ def load_pruned(
         )
     model: Model = loaded[0]
     # transformers would fill these with random numbers, and carry on.
-    if wrong := sorted({*loaded[1]["missing_keys"], *(key for key, *_ in loaded[1]["mismatched_keys"])}):
+    unfilled = {*loaded[1]["missing_keys"], *(key for key, *_ in loaded[1]["mismatched_keys"])}
+    if wrong := sorted(name for name in unfilled if not is_new(name)):
         raise CheckpointError(
             f"{checkpoint.source} does not match its config: {len(wrong)} tensors are missing or misshapen, "
             f"such as {wrong[0]}"
         )
     model.config.name_or_path = model.name_or_path = checkpoint.source
     model.requires_grad_(False)
+    for part in model.modules():
+        if hasattr(part, "support_avx512bf16_for_cpu"):
+            # bitsandbytes would repack its 4-bit weights for this processor, and its backward would then be wrong.
+            vars(part)["support_avx512bf16_for_cpu"] = False
     return model

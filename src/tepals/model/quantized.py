@@ -42,13 +42,12 @@ class _Quantized(Kernel):
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
+    def _expanded(self) -> torch.Tensor:
+        """Read through the product itself, for a layout that is private."""
+        return self._product(self._padded(torch.eye(self._inputs, dtype=self.dtype, device=self.device))).t()
+
     def unpack(self) -> torch.Tensor:
-        """For the few layers that read a matrix instead of calling it."""
-        return (
-            self._product(self._padded(torch.eye(self._inputs, dtype=self.dtype, device=self.device)))
-            .t()
-            .to(self.dtype)
-        )
+        return self._expanded()[:, : self._inputs].to(self.dtype)
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         product = self._product(self._padded(states.flatten(0, -2))).to(self.dtype).view(*states.shape[:-1], -1)
@@ -69,6 +68,9 @@ class BnbInt8(_Quantized):
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(bitsandbytes().matmul(rows.half(), self.stored.CB, state=self.stored))
 
+    def _expanded(self) -> torch.Tensor:
+        return torch.mul(self.stored.CB, self.stored.SCB[:, None] / 127)
+
 
 class BnbNf4(_Quantized):
     name, tolerance = "bitsandbytes-nf4", 0.3
@@ -78,6 +80,9 @@ class BnbNf4(_Quantized):
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(bitsandbytes().matmul_4bit(rows, self.stored[0].t(), self.stored[1]))
+
+    def _expanded(self) -> torch.Tensor:
+        return torch.as_tensor(bitsandbytes().functional.dequantize_4bit(*self.stored))
 
 
 class PackedInt8(_Quantized):
@@ -91,6 +96,9 @@ class PackedInt8(_Quantized):
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), *self.stored)
+
+    def _expanded(self) -> torch.Tensor:
+        return torch.mul(self.stored[0], self.stored[1].float()[:, None])
 
 
 class PackedInt4(_Quantized):

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from tepals.core.errors import InvalidRequestError
-from tepals.core.limits import CAPPED_QUEUED_BYTES
+from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES
 from tepals.core.pages import near_tokens
 from tepals.model.anatomy import empty_layers
 from tepals.model.families import sliding_blocks
@@ -27,6 +27,7 @@ _RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
 _DAEMON_BYTES = 64 << 20
 _QUANTIZED_BYTES = {"int8": 1.02, "nf4": 0.57}  # a weight, with its share of the scales
 _LIVE_ACTIVATIONS = 8
+_TRAINING_TOKENS = 1024  # the row that every server has room to train on, or the model's longest
 _GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -45,6 +46,40 @@ def widest_output(config: PreTrainedConfig) -> int:
     return 4 * int(max(max(parameter.shape, default=1) for parameter in empty_layers(config).parameters()))
 
 
+@dataclass(frozen=True)
+class TrainingSize:
+    """What a backward pass takes, in bytes."""
+
+    matrix: int  # the largest, unpacked
+    token: int  # a token's activations in one block
+    pair: int  # the scores of one token for another, in one block
+    state: int  # a token's hidden state
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> Self:
+        layers, text = empty_layers(config), config.get_text_config(decoder=True)
+        matrix = max((getattr(*place).weight.numel() for place in linear_places(layers)), default=0)
+        heads, experts = (getattr(text, name, None) or 1 for name in ("num_attention_heads", "num_experts_per_tok"))
+        activations = 4 * experts * widest_output(config) + 64 * text.hidden_size
+        return cls(matrix=16 * matrix, token=activations, pair=12 * heads, state=4 * text.hidden_size)
+
+    def graph(self, rows: int, length: int) -> int:
+        return rows * length * (self.token + length * self.pair)
+
+    def least(self, rows: int, length: int, blocks: int) -> int:
+        """With one block's graph at a time. Going back through it takes half as much again."""
+        return self.matrix + 3 * self.graph(rows, length) // 2 + blocks * rows * length * self.state
+
+    def graphs_in(self, room: int, rows: int, length: int, blocks: int) -> int:
+        """How many blocks' graphs fit at once. 0 means that the pass does not."""
+        return max(0, 1 + (room - self.least(rows, length, blocks)) // self.graph(rows, length))
+
+
+def training_reserve(config: PreTrainedConfig) -> int:
+    length = min(_TRAINING_TOKENS, config.max_position_embeddings)
+    return TrainingSize.of(config).least(1, length, config.num_hidden_layers)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BlockSize:
     """In bytes, for the model's largest block."""
@@ -53,6 +88,7 @@ class BlockSize:
     stored: int  # and as they are kept
     cache_token: int
     working: int  # a full pass's activations
+    training: int = 0  # a backward pass, which may be under way meanwhile
     load_copies: int = 2  # the file and a kernel's layout; quantising makes scaled copies too
     quantizable: float = 1.0  # the share of its weights that are plain matrices, as fused experts are not
     window: int = 0
@@ -71,6 +107,7 @@ class BlockSize:
             + (weights - matrices) * dtype.itemsize,
             cache_token=_cached_values(config) * dtype.itemsize,
             working=_LIVE_ACTIVATIONS * pass_tokens * widest_output(config),
+            training=training_reserve(config),
             load_copies=4 if quant_type in _QUANTIZED_BYTES else 2,
             quantizable=matrices / weights,
             window=window,
@@ -86,7 +123,7 @@ class BlockSize:
         cache = self.cache_token * cache_tokens
         loading = self.load_copies * min(blocks, self.loaded_together) * self.weights + _RACE_BYTES
         # A pass gathers one block's contexts, padded up to double. A step has an input, an output and a frame.
-        serving = 3 * cache + self.working + 3 * CAPPED_QUEUED_BYTES
+        serving = 3 * cache + self.working + self.training + 3 * CAPPED_QUEUED_BYTES + CAPPED_LENT_BYTES
         full = min(blocks, math.ceil(blocks * self.full_share) + (self.full_share > 0))  # wherever the span lies
         caches = full * cache + (blocks - full) * self.cache_token * near_tokens(cache_tokens, self.window)
         return blocks * self.stored + caches + max(loading, serving)

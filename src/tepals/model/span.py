@@ -15,11 +15,13 @@ from tepals.core.text import one_line
 from tepals.model.cache import Near, PagePool
 from tepals.model.families import Family, sliding_blocks
 from tepals.model.fused import FusedBlocks
+from tepals.model.inputs import Inputs
+from tepals.model.lora import Lora
 from tepals.model.packing import PackedBatch, Segment
 from tepals.model.parallel import ParallelBlocks
 from tepals.model.sizing import BlockSize
 from tepals.model.stock import StockBlocks
-from tepals.model.unpacked import run_alone, state_bytes
+from tepals.model.unpacked import run_alone, run_uncached, state_bytes
 
 Stack = StockBlocks | FusedBlocks | ParallelBlocks
 _STACK_NAMES = {StockBlocks: "stock", FusedBlocks: "fused", ParallelBlocks: "parallel"}
@@ -98,9 +100,21 @@ class Span:
             how = blocks, self.settings.devices[0], self.settings.dtype, self.family.cache == "stepwise"
             outputs = [run_alone(self.stack, segment, *how).cpu() for segment in segments]
         else:
-            batches = [PackedBatch(segments, pool, self.settings.dtype) for pool in self.pools]
-            outputs = batches[0].unpack(self.stack(*batches, blocks=blocks).cpu())
+            outputs = self._run_packed(segments, blocks, cached=True)
         return [output.to(segment.inputs.hidden.dtype) for segment, output in zip(segments, outputs, strict=True)]
+
+    def run_uncached(self, inputs: Inputs, lora: Lora | None, blocks: Blocks) -> torch.Tensor:
+        """Whole sequences, under the caller's autograd mode. The output stays on the span's device, in its dtype."""
+        segment = Segment(inputs, 0, [], lora=lora)
+        if self.family.cache != "paged" and isinstance(self.stack, StockBlocks):
+            return run_uncached(self.stack, segment, blocks, self.settings.devices[0], self.settings.dtype)
+        return self._run_packed([segment], blocks, cached=False)[0]
+
+    def _run_packed(self, segments: Sequence[Segment], blocks: Blocks, cached: bool) -> list[torch.Tensor]:
+        shards = range(len(self.pools))
+        batches = [PackedBatch(segments, self.pools, shard, self.settings.dtype, cached) for shard in shards]
+        hidden = self.stack(*batches, blocks=blocks)
+        return batches[0].unpack(hidden.cpu() if cached else hidden)
 
 
 def resolve_device(name: str) -> torch.device:

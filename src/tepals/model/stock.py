@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from tepals.model.anatomy import (
 from tepals.model.attention import PACKED_ATTENTION, attending_by
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.families import Family, short_rope_limit
+from tepals.model.lora import Mix
 from tepals.model.packing import PackedBatch
 from tepals.model.pruning import load_pruned
 
@@ -103,7 +105,7 @@ class StockBlocks(nn.Module):
 
     def forward(self, batch: PackedBatch, blocks: Blocks) -> torch.Tensor:
         with attending_by(batch):
-            given = batch.hidden[None], blocks, batch.position_ids, batch.far(), batch.prompted
+            given = batch.hidden[None], blocks, batch.position_ids, batch.far(), batch.prompted, batch.mix
             return self.run(*given, cache=batch, use_cache=True)[0][0]
 
     def run(
@@ -113,6 +115,7 @@ class StockBlocks(nn.Module):
         position_ids: torch.Tensor,
         far: torch.Tensor | None,
         prompted: Prompter = lambda hidden, _: hidden,
+        mix: Mix | None = None,
         **arguments: Any,
     ) -> tuple[torch.Tensor, Any]:
         """The decoder prepares each layer's arguments, but the states pass from layer to layer behind its back.
@@ -125,7 +128,9 @@ class StockBlocks(nn.Module):
         def run_layer(block: int, passed: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             nonlocal hidden
             if blocks.start <= block < blocks.end:
-                output = self.held[str(block)](prompted(hidden, block - blocks.start), *args, **kwargs)
+                layer = self.held[str(block)]
+                with nullcontext() if mix is None else mix.hooked(block, layer):
+                    output = layer(prompted(hidden, block - blocks.start), *args, **kwargs)
                 hidden = output[0] if results else output
             return as_result(passed, results)
 
@@ -134,7 +139,7 @@ class StockBlocks(nn.Module):
             vars(twin)["rotary_emb"] = partial(_longrope, self.decoder.rotary_emb, limit, far)
         if self._takes_positions:
             arguments["position_ids"] = position_ids
-        output = twin.forward(inputs_embeds=hidden.clone(), **arguments)  # some decoders add to it in place
+        output = twin.forward(inputs_embeds=hidden.detach().clone(), **arguments)  # some decoders add to it in place
         return hidden, output
 
 

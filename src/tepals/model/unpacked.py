@@ -11,6 +11,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 from tepals.core.blocks import Blocks
 from tepals.core.errors import ForgottenError
 from tepals.model.inputs import Inputs
+from tepals.model.lora import Lora, Mix
 from tepals.model.packing import Segment
 from tepals.model.stock import StockBlocks
 
@@ -29,9 +30,16 @@ def run_alone(
     inputs, outputs = segment.inputs, []
     size = 1 if stepwise and past.cache is not None else inputs.length
     for start in range(0, inputs.length, size):
-        outputs.append(_advance(stack, past, inputs.between(start, start + size), blocks, device, dtype))
+        outputs.append(_advance(stack, past, inputs.between(start, start + size), segment.lora, blocks, device, dtype))
     segment.memory["past"] = past
     return torch.cat(outputs, 1)
+
+
+def run_uncached(
+    stack: StockBlocks, segment: Segment, blocks: Blocks, device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    past = _rewound(None, segment, blocks, device)
+    return _advance(stack, past, segment.inputs, segment.lora, blocks, device, dtype, use_cache=False)
 
 
 def state_bytes(stack: StockBlocks, blocks: Blocks, device: torch.device, dtype: torch.dtype) -> int:
@@ -62,7 +70,14 @@ def _rewound(past: _Past | None, segment: Segment, blocks: Blocks, device: torch
 
 
 def _advance(
-    stack: StockBlocks, past: _Past, inputs: Inputs, blocks: Blocks, device: torch.device, dtype: torch.dtype
+    stack: StockBlocks,
+    past: _Past,
+    inputs: Inputs,
+    lora: Lora | None,
+    blocks: Blocks,
+    device: torch.device,
+    dtype: torch.dtype,
+    use_cache: bool = True,
 ) -> torch.Tensor:
     def prompted(hidden: torch.Tensor, nth: int) -> torch.Tensor:
         if inputs.prompts is not None:
@@ -77,7 +92,8 @@ def _advance(
     past.mask = torch.cat([past.mask, inputs.attended().to(past.mask)], 1)
     far = None if inputs.far is None else inputs.far.bool().to(device)
     given = inputs.hidden.to(dtype).to(device), blocks, inputs.positions(position).to(device), far, prompted
-    hidden, output = stack.run(*given, attention_mask=past.mask, cache=past.cache, use_cache=True)
+    mix = Mix.of([(lora, inputs.rows * inputs.length)])
+    hidden, output = stack.run(*given, mix, attention_mask=past.mask, cache=past.cache, use_cache=use_cache)
     past.cache = output.cache
     return hidden
 

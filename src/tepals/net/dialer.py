@@ -9,7 +9,8 @@ from typing import Protocol
 from tepals.core.errors import NetworkError
 from tepals.core.frames import Frame
 from tepals.core.limits import MAX_LINKS
-from tepals.core.messages import SessionMessage
+from tepals.core.messages import Fault, Refusal, SessionMessage
+from tepals.core.text import one_line
 from tepals.net.link import Link
 from tepals.net.node import Node
 
@@ -29,6 +30,7 @@ class ServerLink(Link):
     def __init__(self, peer: str, stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], max_unsent: float) -> None:
         super().__init__(peer, stream, patience=SERVER_PATIENCE, max_unsent=max_unsent)
         self.listeners: dict[bytes, Listener] = {}
+        self.lent: list[str] = []  # the digests of the latest adapters that were sent over it
         self.used_at = time.monotonic()
 
     async def listen(self) -> None:
@@ -37,6 +39,14 @@ class ServerLink(Link):
         finally:
             for listener in list(self.listeners.values()):
                 listener.on_end()
+
+    def loss(self, refusal: Refusal | None = None) -> tuple[Fault, str]:
+        """What a refusal, or else the end of the link, means for the work that was under way."""
+        if refusal is None:  # a server that says goodbye has not failed, though the work must move all the same
+            return Fault.BUSY if self.parted else Fault.FAILED, self.ended or ""
+        if refusal.fault == Fault.NO_ADAPTER:
+            self.lent.clear()
+        return Fault.parse(refusal.fault), one_line(refusal.reason)
 
     def _dispatch(self, frame: Frame) -> None:
         if isinstance(frame.message, SessionMessage) and (listener := self.listeners.get(frame.message.session)):

@@ -19,6 +19,7 @@ class ServerConfig:
     torch_dtype: str = "auto"
     quant_type: str = "none"
     tensor_parallel_devices: Sequence[str] = ()
+    adapters: Sequence[str] = ()
     kernels: str = "auto"
     throughput: float | str = "auto"  # or "eval" or "dry_run"
     attn_cache_tokens: int | None = None  # None is the usual size, or what fits

@@ -12,6 +12,7 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.scheduler import MAX_DECODE_ROWS
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.loading import load_span
+from tepals.model.lora import Lora
 from tepals.model.parallel import check_splittable
 from tepals.model.prequantized import check_libraries, stays_quantized
 from tepals.model.pruning import resolve_dtype
@@ -20,6 +21,7 @@ from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, fit, room_on, wid
 from tepals.model.span import Span, SpanSettings, resolve_device
 from tepals.model.verify import family_of
 from tepals.model.warm_up import used_on, warm_up
+from tepals.server.adapters import read_hosted
 from tepals.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ class Plan:
     model: PreTrainedConfig
     settings: SpanSettings  # a server that chooses its span has only the length of `blocks` yet
     pass_tokens: int
+    adapters: dict[str, Lora]
     room: int | None  # None if the volunteer's word is taken that the span fits
 
 
@@ -49,6 +52,7 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
     if config.quant_type != "none":
         bitsandbytes()
     count = _wanted_blocks(config, Blocks(0, model.num_hidden_layers), checkpoint.name)
+    adapters = read_hosted(config.adapters, checkpoint)
     pass_tokens = min(MAX_DECODE_ROWS + config.prefill_tokens, config.max_batch_size or 1 << 30)
     if config.max_chunk_size_bytes:
         pass_tokens = min(pass_tokens, max(1, config.max_chunk_size_bytes // widest_output(model)))
@@ -82,7 +86,7 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
         cache_tokens=cache_tokens,
         tuned=config.kernels == "auto",
     )
-    return Plan(model=model, settings=settings, pass_tokens=pass_tokens, room=room)
+    return Plan(model=model, settings=settings, pass_tokens=pass_tokens, adapters=adapters, room=room)
 
 
 def load_first_span(checkpoint: Checkpoint, config: ServerConfig, plan: Plan, blocks: Blocks) -> Span:

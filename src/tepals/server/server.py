@@ -30,10 +30,11 @@ from tepals.net.dialer import Dialer
 from tepals.net.node import Node, NodeConfig
 from tepals.server.announcer import Announcer
 from tepals.server.config import ServerConfig
+from tepals.server.door import Door
 from tepals.server.measure import Speeds, measure_compute
 from tepals.server.placer import choose_span, wait_for_better_span
 from tepals.server.plan import load_first_span, make_plan
-from tepals.server.sessions import Request, Sessions
+from tepals.server.sessions import Request
 from tepals.server.status import Status
 from tepals.server.worker import Worker
 
@@ -48,7 +49,7 @@ _LONGEST_STAY_SECONDS = 3600.0
 class Server:
     def __init__(self, checkpoint: Checkpoint, config: ServerConfig, node_config: NodeConfig) -> None:
         self._checkpoint, self._config = checkpoint, config
-        self._node = Node(node_config, lambda *stream: self._sessions.serve_link(*stream))
+        self._node = Node(node_config, lambda *stream: self._door.serve_link(*stream))
         self._dialer = Dialer(self._node, limits.MAX_UNSENT_BYTES)
         self._compute = ThreadPoolExecutor(1, thread_name_prefix="tepals-compute")
         self._worker: Worker | None = None
@@ -66,7 +67,7 @@ class Server:
         """None until it has first served."""
         if not self._has_served:
             return None
-        record, scheduler = self._announcer.record, self._sessions.scheduler
+        record, scheduler = self._announcer.record, self._scheduler
         return Status(
             model_name=one_line(record.model_name),
             model_blocks=record.model_blocks,
@@ -75,7 +76,7 @@ class Server:
             sessions=len(scheduler.sessions),
             used_tokens=record.cache_tokens - scheduler.ledger.free * limits.PAGE_TOKENS,
             cache_tokens=record.cache_tokens,
-            tokens_served=self._sessions.tokens_served,
+            tokens_served=self._door.tokens_served,
             memory_bytes=psutil.Process().memory_info().rss,
         )
 
@@ -86,8 +87,8 @@ class Server:
         self._plan = plan = await self._off_loop(lambda: make_plan(self._checkpoint, self._config))
         model = await self._off_loop(lambda: self._checkpoint.fingerprint)
         logger.info("Model %s has the fingerprint %s", self._checkpoint.name, model)
-        scheduler = Scheduler[Request](PageLedger(0), self._config.prefill_tokens, plan.pass_tokens)
-        self._sessions = Sessions(scheduler, plan.model, model, self._dialer, self._config)
+        self._scheduler = Scheduler[Request](PageLedger(0), self._config.prefill_tokens, plan.pass_tokens)
+        self._door = Door(self._scheduler, plan.model, model, plan.adapters, self._dialer, self._config)
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
         async with AsyncExitStack() as running:
@@ -130,16 +131,18 @@ class Server:
             dtype=_name(settings.dtype),
             quant_type=settings.quant_type,
             device=settings.devices[0].type,
+            adapters=list(self._plan.adapters),
+            adapter_digests=[lora.digest for lora in self._plan.adapters.values()],
             throughput=0.0 if isinstance(config.throughput, str) else config.throughput,
             max_length=config.inference_max_length or 0,
         )
 
     def _load(self) -> dict[str, Any]:
         return {
-            "sessions": len(self._sessions.scheduler.sessions),
-            "tokens_served": self._sessions.tokens_served,
-            "cache_tokens": self._sessions.scheduler.ledger.total * limits.PAGE_TOKENS,
-            "free_tokens": self._sessions.scheduler.ledger.free * limits.PAGE_TOKENS,
+            "sessions": len(self._scheduler.sessions),
+            "tokens_served": self._door.tokens_served,
+            "cache_tokens": self._scheduler.ledger.total * limits.PAGE_TOKENS,
+            "free_tokens": self._scheduler.ledger.free * limits.PAGE_TOKENS,
             "queue_seconds": self._worker.queue_seconds if self._worker else 0.0,
         }
 
@@ -160,19 +163,19 @@ class Server:
         logger.info("Loading blocks %s in %s on %s", blocks, _name(settings.dtype), devices)
         if previous is None:
             span = await self._off_loop(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
-            scheduler, pool = self._sessions.scheduler, span.pools[0]
+            scheduler, pool = self._scheduler, span.pools[0]
             scheduler.ledger = PageLedger(pool.pages)
             scheduler.window = pool.near and Window(pool.near.window, PageLedger(pool.near.pool.pages))
         else:
             span = await self._off_loop(lambda: load_span(self._checkpoint, settings, previous))
-        self._sessions.scheduler.state_tokens = await self._off_loop(span.state_tokens)
-        self._worker = Worker(span, self._sessions, self._compute, self._config.stall_timeout)
-        self._sessions.admit(settings.blocks)
+        self._scheduler.state_tokens = await self._off_loop(span.state_tokens)
+        self._worker = Worker(span, self._door, self._compute, self._config.stall_timeout)
+        self._door.admit(span)
         return span, self._worker
 
     async def _measure(self, span: Span) -> Speeds:
         anew = self._config.throughput != "auto"
-        speeds = await measure_compute(span, self._sessions, self._checkpoint.fingerprint, anew=anew)
+        speeds = await measure_compute(span, self._door, self._checkpoint.fingerprint, anew=anew)
         logger.info("Through one block, it decodes %.0f tokens/s and prefills %.0f", speeds.decode, speeds.prefill)
         return speeds
 
@@ -208,7 +211,7 @@ class Server:
         if target is None:
             logger.info("Draining for up to %g s. Press Ctrl-C again to stop at once", self._config.drain_timeout)
         news = announcer.announce(state=OFFLINE if target is None else JOINING)
-        await asyncio.gather(news, self._sessions.drain(self._config.drain_timeout))
+        await asyncio.gather(news, self._door.drain(self._config.drain_timeout))
         return target
 
     async def _prepare_move(self, blocks: Blocks) -> Blocks:
@@ -230,7 +233,7 @@ class Server:
 
     async def _withdraw(self) -> None:
         logger.info("Stopping")
-        self._sessions.shut()
+        self._door.shut()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._announcer.announce(state=OFFLINE), _WITHDRAW_SECONDS)
         await self._dialer.close()

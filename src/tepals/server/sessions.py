@@ -1,10 +1,10 @@
-"""The server's side of the protocol: takes frames into the scheduler, and sends results on their way."""
+"""A server's sessions: takes their steps into the scheduler, and sends results on their way."""
 
 import asyncio
 import math
 import sys
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import Frame, RawTensor
+from tepals.core.frames import RawTensor
 from tepals.core.messages import (
     Check,
     Close,
@@ -26,17 +26,18 @@ from tepals.core.messages import (
     Output,
     Queued,
     Refusal,
+    RefusedError,
     SessionMessage,
     Step,
 )
 from tepals.core.scheduler import Job, Scheduler, Session, Share
 from tepals.model.inputs import Inputs, is_finite
+from tepals.model.lora import Lora
 from tepals.model.packing import Segment
 from tepals.net.dialer import Dialer
 from tepals.net.link import Link
+from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
-
-CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the interpreter
 
 
 @dataclass(eq=False)
@@ -53,6 +54,7 @@ class Request:
 class _Owner:
     link: Link
     opened_at: float
+    lora: Lora | None
     padded: bool = False
     queued_bytes: int = 0
     memory: dict[str, Any] = field(default_factory=dict)
@@ -60,52 +62,53 @@ class _Owner:
 
 class Sessions:
     def __init__(
-        self, scheduler: Scheduler[Request], config: PreTrainedConfig, model: str, dialer: Dialer, rules: ServerConfig
+        self,
+        scheduler: Scheduler[Request],
+        config: PreTrainedConfig,
+        dialer: Dialer,
+        rules: ServerConfig,
+        backlog: Backlog,
+        changed: asyncio.Event,
     ) -> None:
         self.scheduler = scheduler
-        self.changed = asyncio.Event()  # there may be work for the worker
-        self.unavailable: str | None = "it is still loading"  # why sessions are refused, if they are
-        self._config, self._model, self._dialer, self._rules = config, model, dialer, rules
-        self._span = Blocks(0, 0)
-        self._links: set[Link] = set()
+        self._config, self._dialer, self._rules, self._backlog, self._changed = config, dialer, rules, backlog, changed
         self._owners: dict[Session[Request], _Owner] = {}
-        self._by_peer: defaultdict[str, set[Session[Request]]] = defaultdict(set)
-        self._queued_bytes = 0
-        self._max_queued_bytes = limits.CAPPED_QUEUED_BYTES if rules.max_memory else limits.MAX_TOTAL_QUEUED_BYTES
+        self._by_peer = Counter[str]()
         self.tokens_served = 0
         self.max_length: int = min(config.max_position_embeddings, rules.inference_max_length or sys.maxsize)
 
-    async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
-        peers_links = sum(other.peer == peer for other in self._links)
-        if len(self._links) >= limits.MAX_LINKS or peers_links >= limits.MAX_LINKS_PER_PEER:
-            link.close("the server has too many links")
+    def open(self, link: Link, request: Open, lora: Lora | None) -> None:
+        if request.session in self.scheduler.sessions:
             return
-        self._links.add(link)
-        try:
-            await link.run(lambda frame: self._on_frame(link, frame))
-        finally:
-            self._links.discard(link)
-            for session in [session for session, owner in self._owners.items() if owner.link is link]:
-                self._close(session)
+        if self._by_peer[link.peer] >= limits.MAX_SESSIONS_PER_PEER:
+            raise RefusedError(Fault.BUSY, f"a peer may have {limits.MAX_SESSIONS_PER_PEER} sessions")
+        blocks = Blocks(request.start, request.end)
+        session = self.scheduler.open(request.session, request.born, blocks, time.monotonic())
+        self._owners[session] = _Owner(link, session.active_at, lora)
+        self._by_peer[link.peer] += 1
 
-    def admit(self, span: Blocks) -> None:
-        self._span, self.unavailable = span, None
+    def on_message(self, link: Link, message: SessionMessage, tensors: Mapping[str, RawTensor]) -> None:
+        if (session := self.scheduler.sessions.get(message.session)) is None:
+            return
+        if isinstance(message, Step):
+            self._submit(session, message, tensors)
+        elif link is not self._owners[session].link:
+            return
+        elif isinstance(message, Check) and not session.has_seen(message.number):
+            link.send(Missed(session.key, message.number))
+        elif isinstance(message, Close):
+            self._close(session)
 
-    async def drain(self, timeout: float) -> None:
-        """Serves the sessions that it has until they move, end or fall idle, or the time is up."""
-        self.unavailable = "it is giving up these blocks"
+    def drop(self, link: Link) -> None:
+        for session in [session for session, owner in self._owners.items() if owner.link is link]:
+            self._close(session)
+
+    def ask_to_leave(self) -> None:
         for session, owner in self._owners.items():
             owner.link.send(Leaving(session.key))
-        deadline = time.monotonic() + timeout
-        while (now := time.monotonic()) < deadline and not all(session.is_idle(now) for session in self._owners):
-            await asyncio.sleep(0.05)
-        self.refuse_all(Fault.FAILED, self.unavailable)
 
-    def shut(self) -> None:
-        self.unavailable = "it is stopping"
-        for link in self._links:
-            link.close("the server is stopping")
+    def are_idle(self) -> bool:
+        return all(session.is_idle(time.monotonic()) for session in self._owners)
 
     def refuse(self, session: Session[Request], fault: Fault, reason: str) -> None:
         """Ends a session, and tells its client why."""
@@ -141,7 +144,8 @@ class Sessions:
         self.tokens_served += output.shape[0] * output.shape[1]
         if not self.scheduler.record(share, time.monotonic()):
             return
-        self._count_queued(session, -request.inputs.nbytes)
+        self._backlog.remove(owner.link.peer, request.inputs.nbytes)
+        owner.queued_bytes -= request.inputs.nbytes
         hidden = torch.cat(request.outputs, 1) if len(request.outputs) > 1 else output
         step, tensors = request.step, replace(request.inputs, hidden=hidden, prompts=None).encode()
         if step.onward:
@@ -172,49 +176,17 @@ class Sessions:
         table = [list(row) for row in share.session.table]
         inputs = job.payload.inputs.between(share.start, share.end)
         position, order = job.position + share.start, None if share.start else job.order
-        segment = Segment(inputs, position, table, job.copies or (), owner.padded, order=order, memory=owner.memory)
+        segment = Segment(
+            inputs, position, table, job.copies or (), owner.padded, None, order, owner.memory, owner.lora
+        )
         if self.scheduler.window is None:
             return segment
         table = [list(row) for row in share.session.near_table]
         near = replace(segment, position=position - share.session.near_start, table=table, copies=job.near_copies)
         return replace(segment, near=near)
 
-    def _on_frame(self, link: Link, frame: Frame) -> None:
-        message = frame.message
-        if not isinstance(message, SessionMessage):
-            return
-        session = self.scheduler.sessions.get(message.session)
-        if session is None:
-            if isinstance(message, Open):
-                self._open(link, message)
-        elif isinstance(message, Step):
-            self._submit(session, message, frame.tensors)
-        elif link is not self._owners[session].link:
-            return
-        elif isinstance(message, Check) and not session.has_seen(message.number):
-            link.send(Missed(session.key, message.number))
-        elif isinstance(message, Close):
-            self._close(session)
-
-    def _open(self, link: Link, request: Open) -> None:
-        blocks = Blocks(request.start, request.end)
-        if self.unavailable is not None:
-            link.send(Refusal(request.session, Fault.FAILED, self.unavailable))
-        elif request.model != self._model or not self._span.holds(blocks):
-            link.send(Refusal(request.session, Fault.FAILED, f"it holds blocks {self._span} of model {self._model}"))
-        elif len(self._by_peer[link.peer]) >= limits.MAX_SESSIONS_PER_PEER:
-            link.send(Refusal(request.session, Fault.BUSY, f"a peer may have {limits.MAX_SESSIONS_PER_PEER} sessions"))
-        else:
-            session = self.scheduler.open(request.session, request.born, blocks, time.monotonic())
-            self._owners[session] = _Owner(link, session.active_at)
-            self._by_peer[link.peer].add(session)
-
     def _submit(self, session: Session[Request], step: Step, tensors: Mapping[str, RawTensor]) -> None:
         if session.has_seen(step.number):
-            return
-        peers_bytes = sum(self._owners[own].queued_bytes for own in self._by_peer[self._owners[session].link.peer])
-        if peers_bytes > limits.MAX_QUEUED_BYTES or self._queued_bytes > self._max_queued_bytes:
-            self.refuse(session, Fault.BUSY, "too many steps are waiting")
             return
         try:
             inputs = Inputs.decode(tensors)
@@ -223,24 +195,21 @@ class Sessions:
                 raise InvalidRequestError("A step has no tokens")
             if step.position + inputs.length > self.max_length:
                 raise InvalidRequestError(f"Maximum length exceeded: this server allows {self.max_length} tokens")
-            request = Request(step, inputs, time.monotonic())
+            owner, request = self._owners[session], Request(step, inputs, time.monotonic())
+            self._backlog.add(owner.link.peer, inputs.nbytes)
+            owner.queued_bytes += inputs.nbytes
             self.scheduler.submit(
                 session, step.number, Job(step.position, inputs.rows, inputs.length, step.order, request)
             )
-            self._count_queued(session, inputs.nbytes)
         except InvalidRequestError as error:
             self.refuse(session, Fault.INVALID, str(error))
-        self.changed.set()
-
-    def _count_queued(self, session: Session[Request], nbytes: int) -> None:
-        self._owners[session].queued_bytes += nbytes
-        self._queued_bytes += nbytes
+        except RefusedError as refusal:
+            self.refuse(session, refusal.fault, refusal.reason)
+        self._changed.set()
 
     def _close(self, session: Session[Request]) -> None:
-        self._count_queued(session, -self._owners[session].queued_bytes)
-        peer = self._owners.pop(session).link.peer
-        self._by_peer[peer].remove(session)
-        if not self._by_peer[peer]:
-            del self._by_peer[peer]
+        owner = self._owners.pop(session)
+        self._backlog.remove(owner.link.peer, owner.queued_bytes)
+        self._by_peer -= Counter([owner.link.peer])
         self.scheduler.close(session)
-        self.changed.set()
+        self._changed.set()

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
+from typing import TypeVar
 
 import torch
 
@@ -14,10 +15,15 @@ from tepals.core.messages import Fault
 from tepals.core.scheduler import Share
 from tepals.model.packing import Segment
 from tepals.model.span import Span
-from tepals.server.sessions import Request, Sessions
+from tepals.server.door import Door
+from tepals.server.passes import Waiting
+from tepals.server.sessions import Request
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
+_TRAINING_SHARE = 0.2  # of the time, when inference would take it all
 _REPLAN_SECONDS = 1.0  # time alone can free pages, by making their holder idle
 _SMOOTHING = 0.1
 
@@ -25,24 +31,48 @@ _SMOOTHING = 0.1
 class Worker:
     """All bookkeeping stays on the event loop. The compute thread touches only tensors."""
 
-    def __init__(self, span: Span, sessions: Sessions, compute: Executor, stall_timeout: float) -> None:
-        self._span, self._sessions, self._compute, self._stall_timeout = span, sessions, compute, stall_timeout
+    def __init__(self, span: Span, door: Door, compute: Executor, stall_timeout: float) -> None:
+        self._span, self._door, self._compute, self._stall_timeout = span, door, compute, stall_timeout
+        self._sessions = door.sessions
         self.queue_seconds = 0.0  # how long steps have lately waited for their turn
 
     async def run(self) -> None:
+        """Inference goes first. Training gets the gaps, one block at a time, and a small share if there are none."""
+        training_due = 0.0
         while True:
-            self._sessions.changed.clear()
-            if planned := self._sessions.next_pass():
-                waited = time.monotonic() - planned[-1][0].job.payload.arrived_at
+            self._door.changed.clear()
+            began, waiting = time.monotonic(), self._door.passes.current()
+            if (waiting is None or began < training_due) and (planned := self._sessions.next_pass()):
+                waited = began - planned[-1][0].job.payload.arrived_at
                 if planned[-1][0].job.length == 1:
                     self.queue_seconds += _SMOOTHING * (waited - self.queue_seconds)
                 await self._run_pass(planned)
-                continue
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_REPLAN_SECONDS):
-                    await self._sessions.changed.wait()
-            if not self._sessions.changed.is_set():
-                self.queue_seconds = 0.0
+            elif waiting is not None:
+                await self._train(waiting)
+                training_due = began + (time.monotonic() - began) / _TRAINING_SHARE
+            else:
+                await self._rest()
+
+    async def _rest(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REPLAN_SECONDS):
+                await self._door.changed.wait()
+        if not self._door.changed.is_set():
+            self.queue_seconds = 0.0
+
+    async def _train(self, waiting: Waiting) -> None:
+        def advance() -> dict[str, torch.Tensor] | None:
+            try:
+                return next(waiting.work)
+            except StopIteration as end:
+                return dict(end.value)
+
+        try:
+            if (results := await self._watched(advance)) is not None:
+                self._door.passes.finish(waiting, results)
+        except Exception as error:
+            logger.error("A training pass failed", exc_info=error)
+            self._door.passes.refuse(waiting, Fault.FAILED, f"a pass raised {type(error).__name__}")
 
     async def _run_pass(self, planned: Sequence[tuple[Share[Request], Segment]]) -> None:
         if len(planned) > 1 and self._span.family.cache != "paged":
@@ -51,7 +81,7 @@ class Worker:
             return
         shares, segments = zip(*planned, strict=True)
         try:
-            outputs = await self._watched(segments, shares[0])
+            outputs = await self._watched(lambda: self._span.run(segments, shares[0].session.blocks))
         except ForgottenError as error:
             self._sessions.refuse(shares[0].session, Fault.EVICTED, str(error))
             return
@@ -67,20 +97,20 @@ class Worker:
         for share, output in zip(shares, outputs, strict=True):
             self._sessions.finish(share, output)
 
-    async def _watched(self, segments: Sequence[Segment], first: Share[Request]) -> list[torch.Tensor]:
+    async def _watched(self, work: Callable[[], Result]) -> Result:
         """Heartbeats go on while the compute thread hangs, so only the server itself can tell its clients."""
         loop = asyncio.get_running_loop()
         reason = f"its worker has made no progress for {self._stall_timeout:g} s"
 
         def give_up() -> None:
             logger.error("Refusing sessions, as %s", reason)
-            self._sessions.unavailable = reason
-            self._sessions.refuse_all(Fault.FAILED, reason)
+            self._door.unavailable = reason
+            self._door.refuse_all(reason)
 
         watchdog = loop.call_later(self._stall_timeout, give_up)
         try:
-            return await loop.run_in_executor(self._compute, self._span.run, segments, first.session.blocks)
+            return await loop.run_in_executor(self._compute, work)
         finally:
             watchdog.cancel()
-            if self._sessions.unavailable == reason:
-                self._sessions.unavailable = None
+            if self._door.unavailable == reason:
+                self._door.unavailable = None

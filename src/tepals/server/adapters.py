@@ -1,0 +1,95 @@
+"""The adapters that a server can run: those that it hosts, and those that clients have lent it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from transformers import PreTrainedConfig
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.core.frames import RawTensor
+from tepals.core.limits import IDLE_ADAPTERS_PER_PEER, MAX_ADAPTERS
+from tepals.core.messages import Fault, Lend, RefusedError
+from tepals.core.records import MAX_NAME_LENGTH
+from tepals.core.text import one_line
+from tepals.model.anatomy import empty_layers
+from tepals.model.checkpoint import Checkpoint
+from tepals.model.codec import decode
+from tepals.model.lora import Lora
+from tepals.model.peft_format import CONFIG_FILE, read_adapter
+
+_Key = tuple[str, str]  # a peer and a digest. Nobody can use, or detect, what another has lent
+
+
+def read_hosted(sources: Sequence[str], model: Checkpoint) -> dict[str, Lora]:
+    """By the names that clients ask for."""
+    if len(sources) > MAX_ADAPTERS:
+        raise InvalidRequestError(f"--adapters names {len(sources)}, and a server hosts at most {MAX_ADAPTERS}")
+    hosted = {}
+    for source in sources:
+        adapter = replace(model, source=source, revision=None, anchor=CONFIG_FILE)
+        _, lora, others = read_adapter(adapter, model.config())
+        if others:
+            raise CheckpointError(
+                f"The adapter {source} also changes {one_line(min(others), 80)}, which servers do not hold. "
+                "Clients can use it through load_adapter"
+            )
+        if adapter.name in hosted or len(adapter.name.encode()) > MAX_NAME_LENGTH:
+            raise InvalidRequestError(f"Each adapter needs a short name of its own, and {adapter.name} is not one")
+        hosted[adapter.name] = lora
+    return hosted
+
+
+class Adapters:
+    def __init__(self, config: PreTrainedConfig, hosted: Mapping[str, Lora], room: int) -> None:
+        """The lent ones may take `room` bytes."""
+        self._model_layers, self._room = empty_layers(config), room
+        self._whole = {lora.digest: lora for lora in hosted.values()}
+        self._hosted: dict[str, Lora | None] = {}
+        self._recent: dict[_Key, Lora] = {}  # the least recently used first
+        self._lent = WeakValueDictionary[_Key, Lora]()  # those, and any that a session or a pass still holds
+
+    def place(self, span: Blocks) -> None:
+        self._hosted = {digest: lora.within(span) for digest, lora in self._whole.items()}
+
+    def take(self, peer: str, lend: Lend, tensors: Mapping[str, RawTensor]) -> None:
+        if "weights" not in tensors:
+            raise InvalidRequestError("An adapter has no weights")
+        lora = Lora(lend.layers, decode(tensors["weights"]))
+        # One peer may not fill more than half of the room.
+        if (size := lora.weights.nbytes) > self._room // 2:
+            raise InvalidRequestError(f"The adapter has {size >> 20} MiB, and this server takes {self._room >> 21}")
+        lora.check(self._model_layers)
+        if (key := (peer, lora.digest)) in self._lent:
+            return
+        while not self._has_room(peer, size) and (spare := self._spare(peer, size)):
+            del self._recent[spare]
+        if not self._has_room(peer, size):
+            raise RefusedError(Fault.BUSY, "it holds as many adapters as it has room for")
+        self._lent[key] = self._recent[key] = lora
+        for old in [each for each in self._recent if each[0] == peer][:-IDLE_ADAPTERS_PER_PEER]:
+            del self._recent[old]
+
+    def find(self, peer: str, digest: str) -> Lora | None:
+        if not digest or digest in self._hosted:
+            return self._hosted.get(digest)
+        if (lora := self._lent.get(key := (peer, digest))) is None:
+            raise RefusedError(Fault.NO_ADAPTER, "it does not have the adapter")
+        if self._recent.pop(key, None):
+            self._recent[key] = lora
+        return lora
+
+    def is_hosted(self, digest: str) -> bool:
+        return digest in self._hosted
+
+    def _held(self, peer: str | None = None) -> int:
+        return sum(lora.weights.nbytes for key, lora in self._lent.items() if peer in (None, key[0]))
+
+    def _has_room(self, peer: str, size: int) -> bool:
+        return self._held() + size <= self._room and self._held(peer) + size <= self._room // 2
+
+    def _spare(self, peer: str, size: int) -> _Key | None:
+        """A peer that is over its own share gives up its own."""
+        own_only = self._held(peer) + size > self._room // 2
+        return next((key for key in self._recent if key[0] == peer or not own_only), None)

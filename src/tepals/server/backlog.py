@@ -1,0 +1,23 @@
+"""Counts the bytes of the work that waits at a server."""
+
+from collections import Counter
+
+from tepals.core.messages import Fault, RefusedError
+
+
+class Backlog:
+    def __init__(self, each: int, total: int) -> None:
+        self._each, self._most = each, total
+        self._by_peer, self.total = Counter[str](), 0
+
+    def add(self, peer: str, nbytes: int) -> None:
+        if self._by_peer[peer] > self._each or self.total > self._most:
+            raise RefusedError(Fault.BUSY, "too much work is waiting")
+        self._by_peer[peer] += nbytes
+        self.total += nbytes
+
+    def remove(self, peer: str, nbytes: int) -> None:
+        self._by_peer[peer] -= nbytes
+        self.total -= nbytes
+        if not self._by_peer[peer]:
+            del self._by_peer[peer]
