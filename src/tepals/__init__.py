@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tepals.core.errors import (
     CheckpointError,
+    DisputeError,
     InvalidRequestError,
     NetworkError,
     NoRouteError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         AutoDistributedModelForCausalLM,
         AutoDistributedModelForImageTextToText,
         AutoDistributedModelForSequenceClassification,
+        AutoDistributedSpeculativeModel,
     )
 
 __all__ = [
@@ -32,8 +34,10 @@ __all__ = [
     "AutoDistributedModelForCausalLM",
     "AutoDistributedModelForImageTextToText",
     "AutoDistributedModelForSequenceClassification",
+    "AutoDistributedSpeculativeModel",
     "CheckpointError",
     "ClientConfig",
+    "DisputeError",
     "InferenceSession",
     "InvalidRequestError",
     "NetworkError",

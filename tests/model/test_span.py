@@ -90,6 +90,7 @@ def test_an_ill_conditioned_family_keeps_transformers_arithmetic_in_float32(gpt2
 
 
 def test_a_fast_path_that_differs_from_transformers_is_not_used(llama, monkeypatch, caplog):
-    monkeypatch.setattr(fused, "_rms_norm", lambda stock: lambda hidden: stock(hidden) * 1.01)
+    stacked = fused._stacked
+    monkeypatch.setattr(fused, "_stacked", lambda *parts: stacked(*parts[::-1]))
     assert load(llama).path == "stock layers on plain kernels"
     assert "differs from transformers" in caplog.text

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tepals.cli import options
+from tepals.core.frames import COMPRESSIONS
 
 if TYPE_CHECKING:
     from tepals.client.text.completion import Completer
@@ -23,6 +24,10 @@ _SECONDS = {
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--torch_dtype", choices=options.DTYPES, default="float32", help="precision (default: float32)")
+    add = parser.add_argument
+    add("--draft", metavar="MODEL", help="a small model with the same tokenizer, to run here and guess tokens ahead")
+    add("--no_prompt_lookup", action="store_true", help="without --draft, guess no tokens from the text either")
+    add("--compression", choices=COMPRESSIONS, help="send fewer bytes, inexactly (default: none)")
     options.add_checkpoint(parser)
 
 
@@ -35,6 +40,15 @@ def add_routing(parser: argparse.ArgumentParser) -> None:
     add("--active_adapter", metavar="NAME", help="an adapter that servers host")
     add("--no_quantized_servers", action="store_true", help="use only servers with no --quant_type")
     add("--no_server_to_server", action="store_true", help="carry every hop through this machine")
+    add("--no_prefix_cache", action="store_true", help="let servers keep nothing of a finished prompt")
+    add(
+        "--audit_rate",
+        type=options.number(float, 0, 1),
+        metavar="R",
+        help="the share of work to repeat on other servers",
+    )
+    add("--strict_audit", action="store_true", help="repeat all work, and compare before going on")
+    add("--audit_download", action="store_true", help="download blocks, if only that can settle a disagreement")
     add("--max_retries", type=options.number(int, 0), metavar="N", help="lost hops that one step survives")
     for name, meaning in _SECONDS.items():
         add(f"--{name}", type=options.number(float, 0), metavar="SECONDS", help=meaning)
@@ -43,20 +57,29 @@ def add_routing(parser: argparse.ArgumentParser) -> None:
 def routing(args: argparse.Namespace) -> dict[str, Any]:
     from tepals.client.config import ClientConfig
 
-    switches = {"allow_quantized_servers": not args.no_quantized_servers}
+    switches = {"allow_quantized_servers": not args.no_quantized_servers, "prefix_cache": not args.no_prefix_cache}
     return options.given(args, ClientConfig) | switches | {"use_server_to_server": not args.no_server_to_server}
 
 
 @contextmanager
 def joined(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Completer"]:
     from tepals.client.auto import AutoDistributedModelForCausalLM
+    from tepals.client.drafting import Drafting, check_vocabulary
     from tepals.client.text.completion import Completer
     from tepals.client.text.prompts import load_processor, load_tokenizer
+    from tepals.model.checkpoint import Checkpoint
+    from tepals.model.drafter import load_drafter
 
     hub = {"revision": args.revision, "token": args.token, "cache_dir": args.cache_dir}
     model = AutoDistributedModelForCausalLM.from_pretrained(args.model, torch_dtype=args.torch_dtype, **settings, **hub)
     try:
         tokenizer = load_tokenizer(checkpoint := options.checkpoint(args))
-        yield Completer(model, tokenizer, load_processor(checkpoint, tokenizer))
+        drafter = (
+            load_drafter(Checkpoint(args.draft, token=args.token, cache_dir=args.cache_dir)) if args.draft else None
+        )
+        if drafter is not None:
+            check_vocabulary(drafter, model.config)
+        drafting = Drafting(drafter) if drafter or not args.no_prompt_lookup else None
+        yield Completer(model, tokenizer, load_processor(checkpoint, tokenizer), drafting)
     finally:
         model.remote_blocks.sequence_manager.shutdown()

@@ -36,13 +36,21 @@ def run(args: argparse.Namespace) -> int:
             console.print(f"Bootstrap node: {address}", style="dim")
             flags = ["--torch_dtype", args.torch_dtype]
             servers = [swarm.start_server(str(checkpoint.folder), span, *flags) for span in spans]
-            monitor, gateway = swarm.start_monitor(), swarm.start_gateway(str(checkpoint.folder), *flags)
+            monitor, gateway = (
+                swarm.start_monitor(),
+                swarm.start_gateway(str(checkpoint.folder), *flags, *_speed_flags(args)),
+            )
             for server in servers:
                 console.print(f"Server {server.pid}: {server.wait_for(r'Started: (.*)')}", style="dim")
             console.print("Health monitor:", monitor.wait_for(r"is at (\S+)"))
             url = gateway.wait_for(r"is at (\S+)")
             console.print(f"Chat page: {url}\nOpenAI API: {url}/v1")
-        return chat.converse(args, {"initial_peers": [address]})
+        return chat.converse(args, {"initial_peers": [address], "compression": args.compression})
+
+
+def _speed_flags(args: argparse.Namespace) -> list[str]:
+    given = [f"--{name}={value}" for name in ("draft", "compression") if (value := getattr(args, name))]
+    return given + ["--no_prompt_lookup"] * args.no_prompt_lookup
 
 
 def _fetch(args: argparse.Namespace) -> "Checkpoint":

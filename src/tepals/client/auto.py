@@ -11,6 +11,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, GenerationCo
 from tepals.client import saving
 from tepals.client.config import ClientConfig
 from tepals.client.generation import CACHE_OPTIONS
+from tepals.client.lookahead import speculator_of
 from tepals.client.manager import RemoteSequenceManager
 from tepals.client.prompt_tuning import add_prompts
 from tepals.client.sequential import RemoteSequential
@@ -19,6 +20,7 @@ from tepals.core.errors import CheckpointError, InvalidRequestError
 from tepals.core.text import one_line
 from tepals.model.anatomy import language_model_class, skeleton
 from tepals.model.checkpoint import Checkpoint
+from tepals.model.drafter import Drafter
 from tepals.model.families import traits_of
 from tepals.model.head import tune_head
 from tepals.model.peft_format import parse_config
@@ -75,6 +77,7 @@ class AutoDistributedModel:
         dtype = resolve_dtype(kwargs.get("dtype") or kwargs.get("torch_dtype") or torch.float32, own_config)
 
         manager = RemoteSequenceManager(own_config)
+        manager.checkpoint = checkpoint
         manager.connection()  # a wrong address should not cost a download
         try:
             model = load_shell(cls._class(own_config), checkpoint, own_config, dtype)
@@ -131,6 +134,20 @@ class AutoDistributedModelForCausalLM(AutoDistributedModel):
         return language_model_class(config)
 
 
+class AutoDistributedSpeculativeModel(AutoDistributedModelForCausalLM):
+    @classmethod
+    def from_pretrained(
+        cls, model_name_or_path: str | os.PathLike[str], *, small_model: Any = None, **kwargs: Any
+    ) -> Any:
+        """A language model whose `generate` takes `small_model` as its `assistant_model`."""
+        if small_model is None:
+            raise InvalidRequestError("Give a local transformers model as small_model, to draft with")
+        drafter = Drafter.of(small_model)
+        model = super().from_pretrained(model_name_or_path, **kwargs)
+        speculator_of(model.remote_blocks.sequence_manager).usual_drafter = drafter
+        return model
+
+
 class AutoDistributedModelForImageTextToText(AutoDistributedModel):
     @staticmethod
     def _class(config: PreTrainedConfig) -> Any:
@@ -171,7 +188,9 @@ def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[
     settings = ClientConfig.pick(kwargs | {"initial_peers": parse_peers(kwargs.get("initial_peers"))})
     checkpoint = Checkpoint(os.fspath(source), **{name: kwargs[name] for name in _HUB_KEYWORDS & kwargs.keys()})
     config = checkpoint.config()
-    config.update(asdict(settings) | {"pads": family_of(checkpoint).pads, "fingerprint": checkpoint.fingerprint})
+    family = family_of(checkpoint)
+    found = {"pads": family.pads, "paged": family.cache == "paged", "fingerprint": checkpoint.fingerprint}
+    config.update(asdict(settings) | found)
     return checkpoint, config
 
 

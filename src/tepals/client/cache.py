@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from tepals.client.lookahead import Lookahead
 from tepals.client.session import InferenceSession
 from tepals.core.errors import InvalidRequestError
 from tepals.model.anatomy import CountingCache
@@ -15,6 +16,7 @@ class RemoteCache(CountingCache):
         super().__init__(lambda: session.position)
         self.session, self._resuming = session, resuming
         self.reordered = False
+        self.lookahead: Lookahead | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         raise InvalidRequestError("A remote cache cannot be copied. To reuse a prefix, rewind with cache.crop(-tokens)")
@@ -25,11 +27,6 @@ class RemoteCache(CountingCache):
         if self._resuming and self.session.position and rows > held and rows % held == 0:
             self.batch_repeat_interleave(rows // held)
         self._resuming = False
-
-    def activate_past_recording(self, **_: Any) -> None:
-        """Assisted decoding begins with this call, and then feeds all the ids that it has, whatever is cached."""
-        if self._resuming:
-            self.session.rewind(self.session.ids_offset)
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.session.max_length or -1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tepals.core.errors import InvalidRequestError
+from tepals.core.frames import COMPRESSIONS
 from tepals.core.records import ServerRecord
 from tepals.core.retry import RetryPolicy
 
@@ -29,6 +30,16 @@ class ClientConfig(RetryPolicy):
     allow_quantized_servers: bool = True
     use_server_to_server: bool = True
     """Whether servers pass states straight on. If not, every hop goes through the client."""
+    compression: str | None = None
+    """Sends a session's states as one of COMPRESSIONS, which is not exact."""
+    prefix_cache: bool = True
+    """Whether servers keep a finished generation's cache, for a later prompt of this client that begins alike."""
+    audit_rate: float = 0.05
+    """The share of sessions in which a server's work is repeated on another."""
+    strict_audit: bool = False
+    """Whether all work is repeated, and compared before a step returns."""
+    audit_download: bool = False
+    """Whether the client may download blocks, to settle a disagreement that no third server can."""
     show_route: bool | str = False
     """Whether to print each session's route to standard error."""
     connect_timeout: float = 5.0
@@ -53,6 +64,10 @@ class ClientConfig(RetryPolicy):
                 raise InvalidRequestError(f"{name} is {value!r}, but must be a positive number of seconds")
         if self.max_retries is not None and (not isinstance(self.max_retries, int) or self.max_retries < 0):
             raise InvalidRequestError(f"max_retries is {self.max_retries!r}, but must be a count, or None")
+        if self.compression not in (None, *COMPRESSIONS):
+            raise InvalidRequestError(f"compression is {self.compression!r}, but must be None or one of {COMPRESSIONS}")
+        if not isinstance(self.audit_rate, int | float) or not 0 <= self.audit_rate <= 1:
+            raise InvalidRequestError(f"audit_rate is {self.audit_rate!r}, but must be from 0 to 1")
         if self.tuning_mode not in (None, "ptune", "deep_ptune"):
             raise InvalidRequestError(f"tuning_mode is {self.tuning_mode!r}, but must be 'ptune' or 'deep_ptune'")
         for name in ("micro_batch_tokens", *["pre_seq_len"] * bool(self.tuning_mode)):

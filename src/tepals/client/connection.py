@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tepals.client.config import ClientConfig
+from tepals.client.prefixes import Prefixes
 from tepals.client.view import SwarmView
 from tepals.core.errors import NetworkError
 from tepals.net.node import Node, NodeConfig
@@ -19,6 +20,13 @@ _STOP_SECONDS = 5.0
 _CLOSED = "The connection to the swarm was shut down"
 
 
+def outcome(future: Future[Result]) -> Result:
+    try:
+        return future.result()
+    except CancelledError:
+        raise NetworkError(_CLOSED) from None
+
+
 class Connection:
     view: SwarmView
 
@@ -27,7 +35,9 @@ class Connection:
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
+        self.prefixes = Prefixes()
         self._joined = Future[None]()
+        self._promised: set[Future[Any]] = set()
         self._thread = threading.Thread(target=self._main, name="tepals-client", daemon=True)
 
     @property
@@ -43,21 +53,25 @@ class Connection:
             self.close()
             raise
 
-    def run(
-        self, work: Coroutine[Any, Any, Result], on_start: Callable[[Future[Result]], None] = lambda _: None
-    ) -> Result:
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
         try:
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
         except RuntimeError:
             work.close()
             raise NetworkError(_CLOSED) from None
         try:
-            on_start(future)
-            return future.result()
-        except CancelledError:
-            raise NetworkError(_CLOSED) from None
+            return outcome(future)
         finally:
             future.cancel()  # after Ctrl-C
+
+    def promise(self, future: Future[Any], action: Callable[[], None]) -> None:
+        """Does `action` on the loop. If the loop ends before that has led to `future`'s result, it is cancelled."""
+        self._promised.add(future)
+        future.add_done_callback(self._promised.discard)
+        try:
+            self._loop.call_soon_threadsafe(action)
+        except RuntimeError:
+            future.cancel()
 
     def post(self, action: Callable[[], None]) -> None:
         """Does `action` on the loop, if there still is one."""
@@ -71,8 +85,12 @@ class Connection:
             self._thread.join(_STOP_SECONDS)
 
     def _main(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._live_until_stopped())
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._live_until_stopped())
+        finally:
+            for future in self._promised.copy():
+                future.cancel()
 
     async def _live_until_stopped(self) -> None:
         life = asyncio.create_task(self._live())

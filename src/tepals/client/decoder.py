@@ -1,8 +1,9 @@
 """The client's half of a model: the stock decoder, with the swarm in place of its layers."""
 
 import inspect
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from tepals.client.prompt_tuning import TunedPrompt
 from tepals.client.session import InferenceSession, gather_inputs
 from tepals.client.trainable import Trainable
 from tepals.core.errors import InvalidRequestError
-from tepals.model.anatomy import Labels, one_for_all, parent_of, with_layers
+from tepals.model.anatomy import CountingCache, Labels, one_for_all, parent_of, with_layers
 from tepals.model.families import traits_of
 from tepals.model.inputs import check_positions
 
@@ -94,11 +95,17 @@ class RemoteDecoder(Trainable):
         mask, position_ids = prompt.mask(mask), prompt.positions(position_ids, kwargs["attention_mask"], length)
 
         def remote_layers(hidden: torch.Tensor) -> torch.Tensor:
-            given = hidden, prompt.deep, mask, position_ids
-            states[:] = [hidden, *blocks.run(None if lone else session, *given, prefix=prompt.fed, by_block=by_block)]
+            if cache.lookahead is not None:
+                is_plain = not by_block and (mask is None or bool(mask.all()))
+                token = _lone_token(kwargs.get("input_ids"), position_ids, session.position) if is_plain else None
+                if (output := cache.lookahead.step(token, hidden)) is not None:
+                    return output.to(hidden.device)
+            given = None if lone else session, hidden, prompt.deep, mask, position_ids
+            states[:] = [hidden, *blocks.run(*given, prefix=prompt.fed, by_block=by_block, keep=self._kept(kwargs))]
             if lone and length and use_cache is not False:
                 session.assume(gather_inputs(hidden, mask, position_ids, prompt.deep), prompt.fed)
-            return states[-1]
+            unwanted = hidden.shape[1] - states[-1].shape[1]
+            return nn.functional.pad(states[-1], (0, 0, unwanted, 0)) if unwanted else states[-1]
 
         layers = one_for_all(remote_layers, self.layer_labels, self.layer_results)
         twin = with_layers(self, self.layers_path, layers)  # type: ignore[arg-type]
@@ -118,6 +125,26 @@ class RemoteDecoder(Trainable):
 
         vars(decoder)["forward"] = decode
         return twin.forward(**kwargs)
+
+    @torch.no_grad()
+    def embed_tokens_at(self, tokens: Sequence[int], position: int) -> torch.Tensor:
+        """What the first block would be fed. The stock forward runs that far, with whatever it does on the way."""
+
+        def stop(hidden: torch.Tensor) -> NoReturn:
+            raise _ReachedError(hidden)
+
+        twin = with_layers(self, self.layers_path, one_for_all(stop, self.layer_labels, 0))  # type: ignore[arg-type]
+        ids, cache = torch.tensor([tokens], device=self.base_model.device), CountingCache(lambda: position)
+        try:
+            twin.forward(input_ids=ids, position_ids=torch.ones_like(ids).cumsum(1) + (position - 1), cache=cache)
+        except _ReachedError as reached:
+            return torch.as_tensor(reached.args[0])
+        raise AssertionError("the model never called its blocks")
+
+    def _kept(self, kwargs: Any) -> int | None:
+        """How many positions the head will look at, if it is only the last few."""
+        keep = kwargs.get("logits_to_keep")
+        return keep if type(keep) is int and keep > 0 and self.base_model is not self else None
 
     def _check_tokens(self, ids: torch.Tensor | None, embeds: torch.Tensor | None, kwargs: Any) -> tuple[int, int]:
         """Returns the batch size and length."""
@@ -143,6 +170,17 @@ class RemoteDecoder(Trainable):
                 f"input_ids run from {ids.min()} to {ids.max()}, but the vocabulary has {self.config.vocab_size} ids"
             )
         return ids.shape[0], ids.shape[1]
+
+
+class _ReachedError(Exception):
+    pass
+
+
+def _lone_token(ids: torch.Tensor | None, position_ids: torch.Tensor | None, position: int) -> int | None:
+    """The token, if a call has just one, at its natural position."""
+    if ids is None or ids.shape != (1, 1) or (position_ids is not None and position_ids.tolist() != [[position]]):
+        return None
+    return int(ids)
 
 
 def _is_set(option: str, kwargs: Any, config: Any) -> bool:

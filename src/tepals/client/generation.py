@@ -1,17 +1,23 @@
 """transformers' own `generate`, run in a session, so that one call can continue another."""
 
 import copy
-from functools import wraps
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 import torch
 
 from tepals.client.cache import RemoteCache
 from tepals.client.decoder import RemoteDecoder
+from tepals.client.drafting import Drafting, looking_ahead
+from tepals.client.guessing import USUAL_TOP_K, Dice
 from tepals.client.session import InferenceSession
 from tepals.core.errors import InvalidRequestError
 
 CACHE_OPTIONS = {"use_cache": True, "cache_implementation": None}
+
+Setting = Callable[[str], Any]
 
 
 class RemoteGeneration(RemoteDecoder):
@@ -34,13 +40,26 @@ class RemoteGeneration(RemoteDecoder):
             raise InvalidRequestError("The inputs of generate must be token ids, in a tensor of shape [batch, length]")
         # These choose how a local model keeps its cache. They change no token, and ours is on the servers.
         kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_OPTIONS}
+        setting = partial(_setting, dict(kwargs), generation_config, self.generation_config)
+        if kwargs.get("assistant_tokenizer") is not None:
+            raise InvalidRequestError("The assistant_model must have this model's tokenizer. Drop assistant_tokenizer")
+        lookups = setting("prompt_lookup_num_tokens")
+        most = kwargs.pop("num_assistant_tokens", lookups)
+        drafting = Drafting.asked(self, kwargs.pop("assistant_model", None), most, lookups is not None)
         if generation_config is not None:
             generation_config = copy.deepcopy(generation_config)
             vars(generation_config).update(CACHE_OPTIONS)
+        if lookups is not None:
+            # transformers would speculate itself: a trip at a time, and with other random draws.
+            kwargs["prompt_lookup_num_tokens"] = None
 
         def run(ids: torch.Tensor | None, cache: Any) -> Any:
             # Anything else that calls the model meanwhile, as guidance does, must not step this session.
-            with self.use_session(None):
+            text = ids[0].tolist() if drafting and ids is not None and len(ids) else []
+            with (
+                self.use_session(None),
+                looking_ahead(self, cache, drafting, text, _dice(setting), _end(setting, cache, ids)),
+            ):
                 stock: Any = super(RemoteGeneration, self)
                 return stock.generate(ids, generation_config, *args, cache=cache, **kwargs)
 
@@ -49,7 +68,7 @@ class RemoteGeneration(RemoteDecoder):
         if session := session or self.active_session:
             self.remote_blocks.check_owns(session)
             if session.position and inputs is not None and kwargs.get("attention_mask") is None:
-                kwargs["attention_mask"] = _inferred_mask(inputs, kwargs, generation_config, self.generation_config)
+                kwargs["attention_mask"] = _inferred_mask(inputs, setting)
             return _continue(self, session, inputs, kwargs, run)
         session = self.inference_session()
         try:
@@ -140,13 +159,32 @@ def _earlier_ids(session: InferenceSession) -> torch.Tensor | None:
     return session.output_ids if session.output_ids is not None and session.output_ids.numel() else None
 
 
-def _inferred_mask(ids: torch.Tensor, kwargs: dict[str, Any], *configs: Any) -> torch.Tensor | None:
+def _setting(kwargs: dict[str, Any], given: Any, own: Any, name: str) -> Any:
+    values = [kwargs.get(name), getattr(given, name, None), getattr(own, name, None)]
+    return next((value for value in values if value is not None), None)
+
+
+def _dice(setting: Setting) -> Dice | None:
+    if not setting("do_sample"):
+        return None
+    top_k = USUAL_TOP_K if setting("top_k") is None else setting("top_k")
+    return Dice(
+        generator=torch.default_generator,
+        temperature=setting("temperature") or 1.0,
+        top_k=top_k,
+        top_p=setting("top_p") or 1.0,
+    )
+
+
+def _end(setting: Setting, cache: Any, ids: torch.Tensor | None) -> int:
+    """The position after the last that will be fed, if it is plain to see."""
+    if ids is None or not isinstance(new := setting("max_new_tokens"), int) or not isinstance(cache, RemoteCache):
+        return sys.maxsize
+    return max(cache.session.ids_offset + ids.shape[1], cache.session.position) + new - 1
+
+
+def _inferred_mask(ids: torch.Tensor, setting: Setting) -> torch.Tensor | None:
     """As transformers does for a first call: the pad token is padding, unless it also ends sequences."""
-
-    def setting(name: str) -> Any:
-        values = [kwargs.get(name), *(getattr(config, name, None) for config in configs)]
-        return next((value for value in values if value is not None), None)
-
     pad, ends = setting("pad_token_id"), setting("eos_token_id")
     return None if pad is None or (ends is not None and pad in torch.as_tensor(ends).flatten()) else (ids != pad).long()
 

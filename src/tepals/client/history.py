@@ -22,6 +22,7 @@ class Chunk:
     inputs: Inputs  # to the session's first block
     states: dict[int, torch.Tensor]  # the hidden states known so far, by the block that they enter
     order: tuple[int, ...] | None = None  # how the rows of everything earlier are reordered first
+    keep: int | None = None  # if the session's output is wanted only at this many positions, the last ones
 
     @property
     def end(self) -> int:
@@ -29,7 +30,12 @@ class Chunk:
 
     def between(self, start: int, end: int) -> "Chunk":
         states = {block: hidden[:, start:end] for block, hidden in self.states.items()}
-        return Chunk(self.position + start, self.inputs.between(start, end), states, None if start else self.order)
+        inputs = self.inputs.between(start, end)
+        keep = None if self.keep is None else max(0, self.keep - (self.inputs.length - start - inputs.length))
+        return Chunk(self.position + start, inputs, states, None if start else self.order, keep)
+
+    def forget_after(self, block: int) -> None:
+        self.states = {edge: hidden for edge, hidden in self.states.items() if edge <= block}
 
     def split(self) -> list["Chunk"]:
         """Pieces that are small enough to pipeline, and to fit a frame."""
@@ -61,6 +67,14 @@ class History:
         self._chunks: list[Chunk] = []
         self._last_order: tuple[int, ...] | None = None  # applies to all chunks; left by ones that were rewound away
 
+    @property
+    def end(self) -> int:
+        return self._chunks[-1].end if self._chunks else 0
+
+    def forget_after(self, block: int) -> None:
+        for chunk in self._chunks:
+            chunk.forget_after(block)
+
     def append(self, chunks: Sequence[Chunk]) -> None:
         chunks[0].order, self._last_order = compose(self._last_order, chunks[0].order), None
         self._chunks += chunks
@@ -91,7 +105,7 @@ class History:
             if order is not None:
                 rows = torch.tensor(order)
                 inputs, states = inputs.select(rows), {block: hidden[rows] for block, hidden in states.items()}
-            settled.append(Chunk(chunk.position, inputs, states))
+            settled.append(Chunk(chunk.position, inputs, states, keep=0))
             order = compose(chunk.order, order)
         return reversed(settled)
 
@@ -105,4 +119,4 @@ def _joined(chunks: Sequence[Chunk]) -> Chunk:
         inputs = replace(inputs, mask=torch.cat([chunk.inputs.attended() for chunk in chunks], 1).to(torch.uint8))
     if any(chunk.inputs.far is not None for chunk in chunks):
         inputs = replace(inputs, far=torch.cat([chunk.inputs.is_far() for chunk in chunks], 1).to(torch.uint8))
-    return Chunk(chunks[0].position, inputs, states)
+    return Chunk(chunks[0].position, inputs, states, keep=0)

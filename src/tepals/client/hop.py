@@ -6,15 +6,33 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
 
 from tepals.client.adapters import Chosen
 from tepals.client.history import Chunk
 from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import Frame
 from tepals.core.limits import STEP_WINDOW
-from tepals.core.messages import Check, Close, Fault, Leaving, Missed, Open, Output, Queued, Refusal, Step, Target
+from tepals.core.messages import (
+    Cancel,
+    Check,
+    Close,
+    Fault,
+    Leaving,
+    Missed,
+    Open,
+    Output,
+    Park,
+    Queued,
+    Refusal,
+    Step,
+    Target,
+)
 from tepals.core.routing import RemoteSpan
-from tepals.model.codec import decode
+from tepals.model.compression import expand
 from tepals.model.inputs import is_finite
 from tepals.net.dialer import ServerLink
 
@@ -38,9 +56,16 @@ class Flight:
     checked: bool = False
 
 
+class Answer(NamedTuple):
+    chunk: Chunk
+    output: torch.Tensor
+
+
 class Hop:
-    def __init__(self, span: RemoteSpan, link: ServerLink, wake: Callable[[], None]) -> None:
-        self.span, self.peer, self._link, self._wake = span, span.peer_id, link, wake
+    def __init__(self, span: RemoteSpan, whole: Blocks, link: ServerLink, wake: Callable[[], None]) -> None:
+        """`whole` is the session's blocks."""
+        self.span, self.peer, self._whole, self._link, self._wake = span, span.peer_id, whole, link, wake
+        self.witness: Callable[[Answer | None], None] | None = None  # is shown each answer, and None at the end
         self.flights: dict[Chunk, Flight] = {}  # oldest first
         self.fault: tuple[Fault, str] | None = None
         self.queued = False  # the server has said that the oldest flight waits for pages
@@ -49,24 +74,52 @@ class Hop:
         self.exposed = False  # another server knows the key, and so can feed it
         self.answered_at = 0.0
         self._key = secrets.token_bytes(16)
-        self._numbers = itertools.count()
-        self._answered = 0
+        self._assigned = self._answered = self._cancelled = 0  # numbers of steps
 
-    def open(self, model: str, born: float, adapter: Chosen) -> None:
+    def open(self, model: str, born: float, adapter: Chosen, source: bytes | None = None) -> None:
         """There is no reply to wait for: steps may follow at once."""
         digest = adapter.offer(self._link, self._key, self.span.blocks)
         self._link.listeners[self._key] = self
-        self._link.send(Open(self._key, model, self.span.start, self.span.end, born, digest))
+        self._link.send(Open(self._key, model, self.span.start, self.span.end, born, digest, source))
         if self._link.ended is not None:
             self.on_end()
 
+    def fork(self, model: str, born: float, adapter: Chosen, wake: Callable[[], None]) -> "Hop":
+        """A new hop that starts with the cache of this one, which is parked."""
+        hop = Hop(self.span, self._whole, self._link, wake)
+        hop.exposed = self.exposed
+        hop.open(model, born, adapter, self._key)
+        return hop
+
+    def park(self) -> None:
+        """It goes on listening, to hear when the server lets the pages go."""
+        self._link.send(Park(self._key))
+        self._wake = lambda: None
+        self._dismiss_witness()
+
+    def cancel(self) -> None:
+        """Gives up all its flights."""
+        if self.flights:
+            self.flights.clear()
+            self._answered = self._cancelled = self._assigned
+            self._link.send(Cancel(self._key, self._assigned))
+
     def close(self) -> None:
+        self._dismiss_witness()
         if self._link.listeners.pop(self._key, None) is not None:
             self._link.used_at = time.monotonic()
             self._link.send(Close(self._key))
 
     def assign(self, chunks: Iterable[Chunk]) -> None:
-        self.flights |= {chunk: Flight(next(self._numbers)) for chunk in chunks}
+        for chunk in chunks:
+            self.flights[chunk] = Flight(self._assigned)
+            self._assigned += 1
+
+    def own_part(self, chunk: Chunk) -> Chunk:
+        """The chunk as it would be in a session on this hop's blocks alone."""
+        hidden = chunk.states[self.span.start]
+        inputs = chunk.inputs.for_part(self.span.blocks, self._whole, hidden)
+        return Chunk(chunk.position, inputs, {self.span.start: hidden}, chunk.order, self._kept(chunk))
 
     def window(self) -> Iterable[tuple[Chunk, Flight]]:
         return itertools.islice(self.flights.items(), STEP_WINDOW)
@@ -74,16 +127,18 @@ class Hop:
     def in_window(self, chunk: Chunk) -> bool:
         return self.flights[chunk].number < self._answered + STEP_WINDOW
 
-    def send(self, chunk: Chunk, whole: Blocks, onward: Sequence["Hop"]) -> None:
+    def send(self, chunk: Chunk, onward: Sequence["Hop"], compression: str | None) -> None:
         """Sends a chunk here, to be passed from server to server through the hops `onward`."""
         for hop in onward:
             hop.flights[chunk].delivery, hop.exposed = Delivery.FORWARDED, True
         self.flights[chunk].delivery = Delivery.CARRIED
         targets = tuple(Target(hop.peer, hop._key, hop.flights[chunk].number) for hop in onward)
-        inputs = chunk.inputs.for_part(self.span.blocks, whole, chunk.states[self.span.start])
-        self._link.send(
-            Step(self._key, self.flights[chunk].number, chunk.position, chunk.order, targets), inputs.encode()
+        inputs, last = (
+            chunk.inputs.for_part(self.span.blocks, self._whole, chunk.states[self.span.start]),
+            [self, *onward][-1],
         )
+        step = Step(self._key, self.flights[chunk].number, chunk.position, chunk.order, targets, last._kept(chunk))
+        self._link.send(step, inputs.encode(compression))
 
     def stop_expecting(self) -> None:
         """The client will carry what was to be forwarded. A server drops a step that reaches it twice."""
@@ -117,6 +172,8 @@ class Hop:
 
     def on_frame(self, frame: Frame) -> None:
         match frame.message:
+            case Output(number=number) | Missed(number=number) if number < self._cancelled:
+                return
             case Output(number=number):
                 self._on_output(number, frame)
             case Refusal() as refusal:
@@ -129,15 +186,31 @@ class Hop:
                 self.missed = True
         self._wake()
 
+    def _kept(self, chunk: Chunk) -> int | None:
+        return chunk.keep if self.span.end == self._whole.end else None
+
+    def _dismiss_witness(self) -> None:
+        if (witness := self.witness) is not None:
+            self.witness = None
+            witness(None)
+
     def _on_output(self, number: int, frame: Frame) -> None:
-        chunk, raw = next(iter(self.flights), None), frame.tensors.get("hidden")
-        if chunk is None or number != self._answered or raw is None:
+        if (chunk := next(iter(self.flights), None)) is None or number != self._answered:
             self.fail(Fault.FAILED, "it sent an output that nobody asked for")
             return
-        hidden, sent = decode(raw), chunk.inputs.hidden
-        if hidden.shape != sent.shape or hidden.dtype != sent.dtype or not is_finite(hidden):
+        (rows, length, width), keep = chunk.inputs.hidden.shape, self._kept(chunk)
+        try:
+            hidden = expand(frame.tensors)
+        except InvalidRequestError:
+            hidden = torch.empty(0)
+        fits = (
+            hidden.shape == (rows, length if keep is None else min(keep, length), width) and hidden.is_floating_point()
+        )
+        if not fits or not is_finite(hidden := hidden.to(chunk.inputs.hidden.dtype)):
             self.fail(Fault.FAILED, "it sent an output that is misshapen or not finite")
             return
+        if self.witness is not None:
+            self.witness(Answer(chunk, hidden))
         # In a replay the next hop has already been fed the earlier answer, so that one stays in the log.
         chunk.states.setdefault(self.span.end, hidden)
         del self.flights[chunk]

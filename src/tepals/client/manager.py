@@ -16,6 +16,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.retry import Attempts
 from tepals.core.routing import ROUTERS, RemoteSpan
+from tepals.model.checkpoint import Checkpoint
 from tepals.model.lora import Lora
 from tepals.net.addresses import PEERS_VARIABLE, parse_peers
 from tepals.net.node import NodeConfig
@@ -26,11 +27,11 @@ class _Settings:
     """Reads a config's settings afresh, as the user may change them at any time."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.config = config
-        self.current()
+        self.config, self._last_valid = config, ClientConfig.pick(vars(config))
 
     def current(self) -> ClientConfig:
-        self._last_valid = ClientConfig.pick(vars(self.config))
+        if not vars(self._last_valid).items() <= vars(self.config).items():
+            self._last_valid = ClientConfig.pick(vars(self.config))
         return self._last_valid
 
     def last_valid(self) -> ClientConfig:
@@ -57,6 +58,7 @@ class RemoteSequenceManager:
         self._node_config = NodeConfig(
             initial_peers=tuple(peers), swarm_key=key, connect_timeout=settings.connect_timeout
         )
+        self.checkpoint = Checkpoint(str(config.name_or_path))  # from_pretrained puts its own here, with any token
         self._connection: Connection | None = None
         self._lock = threading.Lock()
 

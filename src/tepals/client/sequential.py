@@ -61,14 +61,16 @@ class RemoteSequential(nn.Module):
         *,
         prefix: int = 0,
         by_block: bool = False,
+        keep: int | None = None,
     ) -> list[torch.Tensor]:
-        """The output of the last block, or `by_block` of each. See `InferenceSession.advance` for `prefix`."""
+        """The output of the last block, or `by_block` of each. `InferenceSession.advance` explains the rest."""
         inputs = gather_inputs(hidden, mask, position_ids, prompts)
         prompts = None if inputs.prompts is None else prompts
         leaves = [hidden, prompts, *self.parameters()] if torch.is_grad_enabled() else []
         leaves = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
         if session is not None:
-            outputs = [each.to(hidden.device) for each in session.advance(inputs, prefix=prefix, by_block=by_block)]
+            outputs = session.advance(inputs, prefix=prefix, by_block=by_block, keep=keep)
+            outputs = [each.to(hidden.device) for each in outputs]
             return [NoBackward.apply(each, *leaves) for each in outputs] if leaves else outputs  # type: ignore[no-untyped-call]
         inputs.check(self.config, self.blocks, 0, max_rows=torch.inf)
         if leaves and inputs.length:

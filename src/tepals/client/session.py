@@ -3,23 +3,27 @@
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from transformers import PreTrainedConfig
 
 from tepals.client.adapters import Chosen, OwnAdapter, lora_of
+from tepals.client.audit import Subject
+from tepals.client.connection import Connection, outcome
 from tepals.client.history import Chunk, History, compose
 from tepals.client.manager import RemoteSequenceManager
-from tepals.client.ring import Ring
+from tepals.client.ring import Errand
+from tepals.client.session_ring import SessionRing, Terms, WrongAnswer
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.routing import RemoteSpan
-from tepals.model.families import short_rope_limit
+from tepals.model.families import has_experts, short_rope_limit
 from tepals.model.inputs import Inputs
 
 Active = tuple[RemoteSequenceManager, Blocks, "InferenceSession | None"]
@@ -47,17 +51,21 @@ class InferenceSession:
         self._output_ids: torch.Tensor | None = None
         self._ids_known_to = 0  # steps past this position fed something other than output_ids
         self.ids_offset = 0  # positions before the first of output_ids, fed as embeddings or by `step`
+        self.scope = ""  # only sessions of one scope share prefixes
+        self.wrong_answers: list[WrongAnswer] = []  # audits add to it, even after the session has ended
         self._history = History()
         self._own_adapter, self._adapter, self._by_block = adapter, Chosen(), False
         self._prefix = 0  # positions that the servers hold before position 0
         self._position = self._rows = 0
         self._mask: torch.Tensor | None = None  # None until there is padding
         self._order: tuple[int, ...] | None = None  # a reordering that the servers have yet to hear of
-        self._ring: Ring | None = None
+        self._ring: SessionRing | None = None
+        self._connection: Connection | None = None
         self._leave_ring: Callable[[], object] = lambda: None
         self._last_route: list[RemoteSpan] = []
+        self.travel_seconds = 0.0  # what a step spends on the links of that route
         self._closed = False
-        self._step: Future[None] | None = None
+        self._step: Future[Any] | None = None
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -126,9 +134,15 @@ class InferenceSession:
         return self.advance(gather_inputs(inputs, attention_mask, position_ids, prompts), hypo_ids)[0].to(inputs.device)
 
     def advance(
-        self, inputs: Inputs, hypo_ids: torch.Tensor | None = None, *, prefix: int = 0, by_block: bool = False
+        self,
+        inputs: Inputs,
+        hypo_ids: torch.Tensor | None = None,
+        *,
+        prefix: int = 0,
+        by_block: bool = False,
+        keep: int | None = None,
     ) -> list[torch.Tensor]:
-        """A step. It returns the output of the last block, or `by_block` of each.
+        """A step. It returns the output of the last block, or `by_block` of each, or only its last `keep` positions.
 
         The first `prefix` positions of a first step are a tuned prompt, which the session does not count or show.
         """
@@ -142,10 +156,47 @@ class InferenceSession:
             if by_block and not self._by_block:
                 self._by_block = True
                 self.release()
-            self._run(chunks := self._chunk(inputs, order, prefix).split())
-            outputs = [torch.cat([chunk.states[end] for chunk in chunks], 1) for end in ends]
-            self._commit(chunks)
-            return outputs
+            chunk = replace(self._chunk(inputs, order, prefix), keep=None if by_block else keep)
+            outputs = self.wait_for(self._send(chunk))
+            self._commit(chunk.inputs, order)
+            return outputs[-len(ends) :]
+
+    def send_ahead(self, inputs: Inputs, skipped: int) -> Errand:
+        """Sends a step that follows `skipped` positions after the session's, and does not wait. See `accept`."""
+        with self._lock:
+            self._check(inputs, None, 0, skipped)
+            return self._send(Chunk(self._start + skipped, inputs, {self.blocks.start: inputs.hidden}))
+
+    def accept(self) -> None:
+        """Moves on by one of the positions that were sent ahead."""
+        with self._lock:
+            self._position += 1
+
+    def drop_ahead(self) -> None:
+        with self._lock:
+            if self._ring is not None and self._connection is not None:
+                self._connection.post(self._ring.cancel)
+
+    def wait_for(self, errand: Errand) -> list[torch.Tensor]:
+        self._step = errand.outputs
+        try:
+            if self._closed:
+                errand.outputs.cancel()
+            outputs = outcome(errand.outputs)
+        except BaseException:
+            self._abandon()
+            raise
+        self._last_route, self.travel_seconds = list(errand.route), errand.travel_seconds
+        return outputs
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one row of nothing but tokens, which can be sent ahead."""
+        return (
+            self._rows == 1
+            and self._position > 0
+            and not (self._mask is not None or self._order or self._prefix or self._by_block)
+        )
 
     def close(self) -> None:
         with self._lock:
@@ -159,7 +210,7 @@ class InferenceSession:
             step.cancel()
 
     def release(self) -> None:
-        """Frees the servers' pages. The session can go on, at the price of a replay."""
+        """Gives the servers' pages up. The session can go on, at the price of a replay."""
         with self._lock:
             self._leave_ring()
             self._ring = None
@@ -170,7 +221,6 @@ class InferenceSession:
             if not 0 <= _whole_number("position", position) <= self._position:
                 raise InvalidRequestError(f"position is {position}, but can only move back, from {self._position} to 0")
             self._prefix = self._prefix if position else 0
-            self._history.rewind(self._prefix + position)
             self._position, self._ids_known_to = int(position), min(self._ids_known_to, position)
             if position == 0:
                 self._order = self._mask = None
@@ -190,7 +240,8 @@ class InferenceSession:
     def assume(self, inputs: Inputs, prefix: int) -> None:
         """Logs a step that was computed elsewhere. If the session is ever continued, the servers compute it again."""
         with self._lock:
-            self._commit([self._chunk(inputs, None, prefix)])
+            self._history.append([self._chunk(inputs, None, prefix)])
+            self._commit(inputs, None)
 
     def _reordered(self, rows: torch.Tensor) -> tuple[int, ...] | None:
         if self._position == 0 or not rows.numel():  # Petals' programs pass an empty tensor for none
@@ -203,11 +254,11 @@ class InferenceSession:
             raise InvalidRequestError(f"hypo_ids must list rows from 0 to {self.rows - 1}, not {rows.tolist()}")
         return compose(self._order, rows.tolist())
 
-    def _check(self, inputs: Inputs, order: tuple[int, ...] | None, prefix: int) -> None:
+    def _check(self, inputs: Inputs, order: tuple[int, ...] | None, prefix: int, skipped: int = 0) -> None:
         if self._closed:
             raise InvalidRequestError("This session is closed. Open another with inference_session()")
-        inputs.check(self.sequence_manager.config, self.blocks, self._start)
-        if self.max_length is not None and self._position + inputs.length - prefix > self.max_length:
+        inputs.check(self.sequence_manager.config, self.blocks, self._start + skipped)
+        if self.max_length is not None and self._position + skipped + inputs.length - prefix > self.max_length:
             raise InvalidRequestError(
                 f"Maximum length exceeded: {self._position} tokens and {inputs.length - prefix} more, "
                 f"but the session's max_length is {self.max_length}"
@@ -229,33 +280,38 @@ class InferenceSession:
         inputs = as_one_call(inputs, self.sequence_manager.config, self._start)
         return Chunk(self._start, inputs, {self.blocks.start: inputs.hidden}, order)
 
-    def _run(self, chunks: Sequence[Chunk]) -> None:
-        settings, connection = self.sequence_manager.settings(), self.sequence_manager.connection()
-        if self._ring is None or self._ring.view is not connection.view:
-            self._ring = Ring(connection.view, self.blocks, self._adapter, self._by_block)
+    def _send(self, chunk: Chunk) -> Errand:
+        errand = Errand(chunk.split(), self.sequence_manager.settings())
+        if (connection := self.sequence_manager.connection()) is not self._connection or self._ring is None:
+            self._connection, self._ring = connection, SessionRing(self._history, self._terms(connection))
             # A session that is dropped without being closed must not keep its pages.
-            self._leave_ring = weakref.finalize(self, connection.post, self._ring.close)
-        try:
-            connection.run(self._ring.run(self._history, chunks, settings), self._note_step)
-        except BaseException:
+            self._leave_ring = weakref.finalize(self, connection.post, self._ring.leave)
+        connection.promise(errand.outputs, partial(self._ring.submit, errand))
+        return errand
+
+    def _terms(self, connection: Connection) -> Terms:
+        manager = self.sequence_manager
+        return Terms(
+            subject=Subject(connection.view, self._adapter, manager.checkpoint, has_experts(manager.config)),
+            blocks=self.blocks,
+            by_block=self._by_block,
+            prefixes=connection.prefixes if manager.config.paged and not self._by_block else None,
+            scope=self.scope,
+            wrong_answers=self.wrong_answers,
+        )
+
+    def _abandon(self) -> None:
+        """Nobody knows how far a step that raised has come, so nothing of its route is kept."""
+        with self._lock:
+            if self._ring is not None and self._connection is not None:
+                self._connection.post(self._ring.close)
             self.release()
-            raise
-        self._last_route = self._ring.route
 
-    def _note_step(self, step: Future[None]) -> None:
-        self._step = step
-        if self._closed:
-            step.cancel()
-
-    def _commit(self, chunks: Sequence[Chunk]) -> None:
-        if self._mask is not None or any(chunk.inputs.mask is not None for chunk in chunks):
-            self._order = chunks[0].order
-            new = torch.cat([chunk.inputs.attended() for chunk in chunks], 1)
+    def _commit(self, inputs: Inputs, order: tuple[int, ...] | None) -> None:
+        if self._mask is not None or inputs.mask is not None:
+            self._order, new = order, inputs.attended()
             self._mask = torch.cat([self.attention_mask(), new], 1) if self._position else new[:, self._prefix :]
-        for chunk in chunks:
-            chunk.states.pop(self.blocks.end, None)
-        self._history.append(chunks)
-        self._position, self._rows, self._order = chunks[-1].end - self._prefix, chunks[-1].inputs.rows, None
+        self._position, self._rows, self._order = self._start + inputs.length - self._prefix, inputs.rows, None
 
 
 def as_one_call(inputs: Inputs, config: PreTrainedConfig, position: int) -> Inputs:

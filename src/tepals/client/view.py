@@ -2,16 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
+from random import SystemRandom
+from typing import Any
 
 from tepals.client.config import ClientConfig
+from tepals.core.audit import sessions_until_audit
 from tepals.core.errors import InvalidRequestError, NetworkError
 from tepals.core.records import CHOOSING, JOINING, OFFLINE, ServerRecord
 from tepals.core.retry import Ban
-from tepals.core.routing import Candidate
+from tepals.core.routing import Candidate, RemoteSpan
 from tepals.core.text import one_line
 from tepals.net.dialer import Dialer
 from tepals.net.node import Node
@@ -20,6 +24,8 @@ _PROBES = 32  # servers pinged after each reading of the directory
 _PROBE_WAIT_SECONDS = 1.0
 _UNKNOWN_RTT = 0.25
 _MEMORY_SECONDS = 120.0  # how long a measured time or a broken link is believed
+_SPOILED_SECONDS = 3600.0
+_RANDOM = SystemRandom()
 _SMOOTHING = 0.2
 _BUSY_SECONDS = 5.0
 _MISSES = 2  # the first may only have overtaken the opening of its session
@@ -37,6 +43,8 @@ class _Server:
     probed_at: float = 0.0
     block_seconds: float = 0.0
     timed_at: float = 0.0
+    until_audit: float | None = None  # sessions
+    spoiled_at: float = 0.0  # when what another server passed it was last found to be wrong
     misses: dict[str, list[float]] = field(default_factory=dict)  # when its outputs failed to reach other servers
 
 
@@ -46,7 +54,16 @@ class SwarmView:
         self._node, self._settings = node, settings
         self._servers: dict[str, _Server] = {}  # of every model, so that an error can say what else there is
         self._reading: asyncio.Task[None] | None = None
-        self._probes: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        # These outlast records, so that a server cannot clear its name by staying away for a while.
+        self._wrong: set[str] = set()
+        self._disputed: set[str] = set()
+
+    def keep_running(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """For work that nobody waits for."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     async def refresh(self, enough: Callable[[], bool] = lambda: False, anew: bool = False) -> None:
         """Reads the directory and pings servers. It stops waiting, but not reading, once it knows `enough`.
@@ -65,7 +82,7 @@ class SwarmView:
     def records(self, settings: ClientConfig) -> list[ServerRecord]:
         """The servers that may be routed to."""
         now, prefix = time.time(), settings.dht_prefix or ""
-        records = (server.record for server in self._servers.values())
+        records = (server.record for peer, server in self._servers.items() if peer not in self._wrong)
         return [record for record in records if record.serves(self.model, prefix, now) and settings.admits(record)]
 
     async def adapter_digest(self, name: str, settings: ClientConfig) -> str:
@@ -104,6 +121,17 @@ class SwarmView:
         links = {peer: rtt for peer, rtt in record.next_rtts.items() if self.are_linked(record.peer, peer)}
         return replace(candidate, wait_seconds=candidate.wait_seconds + wait, next_rtts=links)
 
+    def travel_seconds(self, route: Sequence[RemoteSpan], direct: bool) -> float:
+        """What a step spends on links. One that nobody has measured is taken to be like the longer of its ends'."""
+        servers = [self._servers[span.peer_id] for span in route if span.peer_id in self._servers]
+        if not servers or any(server.rtt == _UNKNOWN_RTT for server in servers):
+            return 0.0
+        between = (
+            min(a.record.next_rtts.get(b.record.peer, max(a.rtt, b.rtt)), a.rtt + b.rtt) if direct else a.rtt + b.rtt
+            for a, b in pairwise(servers)
+        )
+        return (servers[0].rtt + sum(between) + servers[-1].rtt) / 2
+
     def is_banned(self, peer: str) -> bool:
         return (server := self._servers.get(peer)) is not None and server.ban.holds(server.record.issued, time.time())
 
@@ -112,7 +140,44 @@ class SwarmView:
 
     def are_linked(self, sender: str, receiver: str) -> bool:
         misses = self._servers[sender].misses.get(receiver, []) if sender in self._servers else []
+        if receiver in self._servers and time.time() - self._servers[receiver].spoiled_at < _SPOILED_SECONDS:
+            return False
         return len(misses) < _MISSES or time.time() - misses[0] > _MEMORY_SECONDS
+
+    def is_wrong(self, peer: str) -> bool:
+        return peer in self._wrong
+
+    def is_disputed(self, peer: str) -> bool:
+        return peer in self._disputed
+
+    def is_due_for_audit(self, peer: str, rate: float) -> bool:
+        """Asked once for each of its hops."""
+        if not rate or (server := self._servers.get(peer)) is None:
+            return False
+        if server.until_audit is None:
+            server.until_audit = sessions_until_audit(rate, _RANDOM)
+        server.until_audit = min(server.until_audit, 2 / rate - 1) - 1
+        if is_due := server.until_audit <= 0:
+            server.until_audit += sessions_until_audit(rate, _RANDOM)
+        return is_due
+
+    def note_wrong(self, peers: Collection[str]) -> None:
+        """Where several share a wrong result, each is audited at its next hop, to find which it was."""
+        if len(peers) == 1:
+            self._wrong.update(peers)
+        for peer in self._servers.keys() & peers:
+            self._servers[peer].until_audit = 0
+
+    def note_spoiled(self, peer: str) -> None:
+        """From now on the client feeds it itself, so that its next audit leaves no doubt."""
+        if server := self._servers.get(peer):
+            server.spoiled_at, server.until_audit = time.time(), 0
+
+    def note_dispute(self, peers: Collection[str]) -> None:
+        self._disputed.update(peers)
+
+    def note_agreement(self, peer: str) -> None:
+        self._disputed.discard(peer)
 
     def note_failure(self, peer: str, settings: ClientConfig) -> None:
         # Many sessions lose a server at the same moment, and that is one failure.
@@ -157,6 +222,7 @@ class SwarmView:
         others = sorted({one_line(record.model_name) for record in live if record.model != self.model})
         prefixes = sorted({one_line(record.prefix) for record in ours if record.prefix != prefix})
         hints = {
+            "Some were banned for wrong results.": any(record.peer in self._wrong for record in ours),
             "A server is still loading.": any(record.state in (CHOOSING, JOINING) for record in ours),
             f"Some servers of this model have another dht_prefix: {prefixes[:5]}.": prefixes,
             "allowed_servers, blocked_servers or allow_quantized_servers rules some out.": any(
@@ -182,8 +248,7 @@ class SwarmView:
         servers = [self._servers[record.peer] for record in self.records(settings) if not self.is_banned(record.peer)]
         servers.sort(key=lambda server: (server.probed_at, -server.record.throughput))
         due = [server for server in servers if now - server.probed_at > settings.update_period / 2]
-        if probes := {asyncio.create_task(self._probe(server, settings)) for server in due[:_PROBES]}:
-            self._probes = {probe for probe in self._probes if not probe.done()} | probes
+        if probes := {self.keep_running(self._probe(server, settings)) for server in due[:_PROBES]}:
             await asyncio.wait(probes, timeout=_PROBE_WAIT_SECONDS)
 
     def _on_record(self, record: ServerRecord) -> None:

@@ -37,6 +37,14 @@ class PrecisionError(TepalsError, ArithmeticError):
     """Hidden states overflowed on every server that holds some blocks."""
 
 
+class DisputeError(TepalsError, RuntimeError):
+    """The servers in `peers` gave different results for the same blocks, and nobody can say which is right."""
+
+    def __init__(self, message: str, peers: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.peers = list(peers)
+
+
 class NoRouteError(TepalsError, RuntimeError):
     """No working server holds the blocks in `missing`."""
 

@@ -10,12 +10,13 @@ import msgspec
 
 from tepals.core.errors import ProtocolError
 from tepals.core.limits import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_TENSORS
-from tepals.core.messages import KINDS, Message
+from tepals.core.messages import KINDS, Heartbeat, Message
 
 MAGIC = b"TP"
 VERSION = 1
 PREFIX = struct.Struct("!2sBBII")  # magic, version, kind, header bytes, payload bytes
-ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "uint8": 1}
+COMPRESSIONS = ("float16", "bfloat16", "int8")
+ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int16": 2, "int8": 1, "uint8": 1}
 
 
 class RawTensor(NamedTuple):
@@ -55,6 +56,9 @@ class FrameReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
+    def __len__(self) -> int:
+        return len(self._buffer)
+
     def feed(self, data: bytes) -> Iterator[Frame]:
         self._buffer += data
         while len(self._buffer) >= PREFIX.size:
@@ -63,11 +67,10 @@ class FrameReader:
             end = payload_at + payload_bytes
             if len(self._buffer) < end:
                 return
-            # A kind from a later release is skipped.
-            frame = self._frame(kind, payload_at, end) if kind in KINDS else None
+            # A kind from a later release shows only that its sender lives.
+            frame = self._frame(kind, payload_at, end) if kind in KINDS else Frame(Heartbeat())
             del self._buffer[:end]
-            if frame is not None:
-                yield frame
+            yield frame
 
     def _prefix(self) -> tuple[int, int, int]:
         magic, version, kind, header_bytes, payload_bytes = PREFIX.unpack_from(self._buffer)

@@ -11,10 +11,13 @@ CAPPED_QUEUED_BYTES = 64 << 20  # the same, on a server that has a memory cap
 MAX_ROWS = 256
 MAX_HOPS = 256
 MAX_BLOCKS = 4096
-STEP_WINDOW = 8  # unanswered steps of one session at one hop
+STEP_WINDOW = 8  # unanswered steps that a client sends one hop
+MAX_STEPS_AHEAD = 2 * STEP_WINDOW  # that a server takes, since a step may overtake the cancelling of earlier ones
 MAX_SESSIONS_PER_PEER = 256
 MAX_LINKS = 1024  # in each direction
 MAX_LINKS_PER_PEER = 4
+MAX_FRAMES_A_SECOND = 20_000  # on one link into a server
+MAX_IDLE_SECONDS = 600.0  # of a session, or of a link that carries nothing but heartbeats
 
 MAX_PASSES_PER_PEER = 64  # training passes that wait at a server
 MAX_RANK = 256

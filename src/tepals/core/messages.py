@@ -77,6 +77,7 @@ class Open(Opening, frozen=True):
 
     born: Finite
     adapter: Digest = ""
+    source: SessionKey | None = None  # a parked session, whose cache it starts with
 
 
 class Pass(Opening, frozen=True):
@@ -102,6 +103,13 @@ class Step(SessionMessage, frozen=True):
     position: Count
     order: Annotated[tuple[Count, ...], Meta(max_length=MAX_ROWS)] | None = None
     onward: Annotated[tuple[Target, ...], Meta(max_length=MAX_HOPS)] = ()
+    keep: Count | None = None  # the hop with none `onward` sends back only this many positions, the last ones
+
+
+class Cancel(SessionMessage, frozen=True):
+    """No step before `number` is wanted any more."""
+
+    number: Count
 
 
 class Output(SessionMessage, frozen=True):
@@ -132,6 +140,10 @@ class Leaving(SessionMessage, frozen=True):
 
 class Close(SessionMessage, frozen=True):
     """Ends a session and frees its pages."""
+
+
+class Park(SessionMessage, frozen=True):
+    """Ends a session, and keeps its pages as a source for later ones, until anyone needs them."""
 
 
 class Fault(StrEnum):
@@ -179,4 +191,6 @@ KINDS: dict[int, type[Message]] = {
     13: Leaving,
     14: Lend,
     15: Pass,
+    16: Cancel,
+    17: Park,
 }

@@ -35,12 +35,20 @@ class PageLedger:
 
     def select(self, table: PageTable, order: Sequence[int]) -> None:
         """Makes row i a copy of row `order[i]`."""
-        rows = [list(table[index]) for index in order]
-        for row in rows:
-            for page in row:
-                self._holders[page] += 1
+        rows = self.share([table[index] for index in order])
         self.truncate(table, 0)
         table[:] = rows
+
+    def share(self, table: PageTable) -> PageTable:
+        """A copy of the table, for another session."""
+        for row in table:
+            for page in row:
+                self._holders[page] += 1
+        return [list(row) for row in table]
+
+    def ends_in_a_shared_page(self, table: PageTable) -> bool:
+        """Whether another session holds the last page of some row."""
+        return any(rows < self._holders[page] for page, rows in Counter(row[-1] for row in table if row).items())
 
     def truncate(self, table: PageTable, length: int) -> None:
         keep = pages_for(length)

@@ -59,6 +59,10 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     def blocks(self) -> Blocks:
         return Blocks(self.start, self.end)
 
+    @property
+    def precisions(self) -> list[str]:
+        return [self.dtype] if self.quant_type == "none" else [self.dtype, self.quant_type]
+
     def span_speed(self, throughput: float) -> float:
         """Tokens a second through the whole span and its uplink, at `throughput` through one block."""
         return min(throughput / len(self.blocks), self.network_throughput or math.inf)

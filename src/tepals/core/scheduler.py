@@ -1,17 +1,16 @@
-"""Continuous batching: which steps share the next forward pass, and who gets pages when they run out.
-
-A session may take pages from any younger one. Age comes from the client, so every server ranks sessions alike, the
-oldest session in the swarm never waits, and no circle of sessions can wait on each other.
-"""
+"""Continuous batching: which steps share the next forward pass, and who gets pages when they run out."""
 
 from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import ForgottenError, InvalidRequestError
-from tepals.core.limits import PAGE_TOKENS, STEP_WINDOW
+from tepals.core.limits import MAX_STEPS_AHEAD, PAGE_TOKENS
 from tepals.core.pages import PageLedger, PageTable, pages_for
+from tepals.core.shares import Claim, Rank, Shares
 
 Payload = TypeVar("Payload")
 
@@ -45,23 +44,27 @@ class Session(Generic[Payload]):
     born: float
     blocks: Blocks
     active_at: float
+    peer: str = ""
     table: PageTable = field(default_factory=list)
     near_table: PageTable = field(default_factory=list)  # in sliding blocks, from position `near_start` on
     near_start: int = 0
     length: int = 0
     jobs: dict[int, Job[Payload]] = field(default_factory=dict)  # by number; they may arrive in any order
     next_number: int = 0
-    queued: bool = False
-
-    @property
-    def rank(self) -> tuple[float, bytes]:
-        return self.born, self.key
+    wanted_from: int = 0  # earlier steps were cancelled
+    queued_since: float | None = None
+    parked: bool = False
 
     def is_idle(self, now: float) -> bool:
-        return self.next_number not in self.jobs and now - self.active_at > IDLE_SECONDS
+        return self.next_number not in self.jobs and (self.parked or now - self.active_at > IDLE_SECONDS)
+
+    def claim(self, now: float) -> Claim:
+        job = self.jobs.get(self.next_number)
+        pages = job.rows * pages_for(job.end) if job else sum(map(len, self.table)) * (not self.is_idle(now))
+        return Claim(self.born, self.key, self.peer, pages, 0 if self.queued_since is None else now - self.queued_since)
 
     def has_seen(self, number: int) -> bool:
-        return number < self.next_number or number in self.jobs
+        return number < max(self.next_number, self.wanted_from) or number in self.jobs
 
 
 class Share(NamedTuple, Generic[Payload]):
@@ -96,10 +99,35 @@ class Scheduler(Generic[Payload]):
         self.state_tokens: int | None = None
         self.sessions: dict[bytes, Session[Payload]] = {}
         self._prefill_tokens, self._pass_tokens = prefill_tokens, pass_tokens
+        self._shares, self._served_at = Shares(), dict[str, float]()
 
-    def open(self, key: bytes, born: float, blocks: Blocks, now: float) -> Session[Payload]:
-        self.sessions[key] = Session(key, born, blocks, now)
+    @property
+    def running(self) -> int:
+        return sum(not session.parked for session in self.sessions.values())
+
+    @property
+    def free_pages(self) -> int:
+        """Those of parked sessions count, as anyone may take them."""
+        return self.ledger.free + self.ledger.freed(each.table for each in self.sessions.values() if each.parked)
+
+    def open(self, key: bytes, born: float, blocks: Blocks, now: float, peer: str = "") -> Session[Payload]:
+        self.sessions[key] = Session(key, born, blocks, now, peer)
         return self.sessions[key]
+
+    def inherit(self, session: Session[Payload], source: Session[Payload]) -> None:
+        """Starts a new session with the cache of a parked one."""
+        for (ledger, table, _), (_, theirs, _) in zip(self._holdings(session), self._holdings(source), strict=True):
+            table[:] = ledger.share(theirs)
+        session.length, session.near_start, source.active_at = source.length, source.near_start, session.active_at
+
+    def cancel(self, session: Session[Payload], number: int) -> list[Job[Payload]]:
+        """Drops the steps before `number`, and returns them. One that has begun runs on."""
+        session.wanted_from = max(session.wanted_from, number)
+        stale = [each for each, job in session.jobs.items() if each < number and job.copies is None]
+        dropped = [session.jobs.pop(each) for each in stale]
+        if session.next_number not in session.jobs:
+            session.next_number, session.queued_since = max(session.next_number, session.wanted_from), None
+        return dropped
 
     def close(self, session: Session[Payload]) -> None:
         if self.sessions.get(session.key) is session:
@@ -108,8 +136,8 @@ class Scheduler(Generic[Payload]):
                 ledger.truncate(table, 0)
 
     def submit(self, session: Session[Payload], number: int, job: Job[Payload]) -> None:
-        if number >= session.next_number + STEP_WINDOW:
-            raise InvalidRequestError(f"step {number} is {STEP_WINDOW} or more ahead of step {session.next_number}")
+        if number >= (due := max(session.next_number, session.wanted_from)) + MAX_STEPS_AHEAD:
+            raise InvalidRequestError(f"step {number} is {MAX_STEPS_AHEAD} or more ahead of step {due}")
         if job.rows * pages_for(job.end + (self.state_tokens or 0)) > self.ledger.total:
             raise InvalidRequestError(
                 f"{job.rows} rows of {job.end} tokens do not fit a cache of {self.ledger.total * PAGE_TOKENS} tokens"
@@ -121,12 +149,14 @@ class Scheduler(Generic[Payload]):
         session.jobs[number] = job
 
     def plan(self, now: float) -> Turn[Payload]:
-        """Hands out pages, oldest session first, then fills a pass. Evicted and invalid sessions are closed."""
+        """Hands out pages, best claim first, then fills a pass. Evicted and invalid sessions are closed."""
         turn = Turn[Payload]()
-        crowded = False
-        for session in sorted(self._with_work(), key=lambda session: session.rank):
+        crowded, waiting = False, [each for each in self._with_work() if each.jobs[each.next_number].copies is None]
+        claims = (session.claim(now) for session in self.sessions.values())
+        ranks = self._shares.rank(claims, self.ledger.total, now) if waiting else {}
+        for session in sorted(waiting, key=lambda session: ranks[session.key]):
             job = session.jobs[session.next_number]
-            if job.copies is not None or session.key not in self.sessions:
+            if session.key not in self.sessions:
                 continue
             try:
                 self._rewind(session, job)
@@ -139,17 +169,17 @@ class Scheduler(Generic[Payload]):
                 turn.invalid.append((session, str(error)))
                 continue
             # A newcomer does not overtake an older session that waits, which would only evict it again.
-            if (session.length or not crowded) and self._make_room(session, job, now, turn):
+            if (session.length or not crowded) and self._make_room(session, job, ranks, now, turn):
                 job.copies, *near = (
                     ledger.extend(table, job.position - start, job.end - start)
                     for ledger, table, start in self._holdings(session)
                 )
                 job.near_copies = near[0] if near else []
-                session.queued = False
+                session.queued_since = None
                 continue
             crowded = True
-            if not session.queued:
-                session.queued = True
+            if session.queued_since is None:
+                session.queued_since = now
                 turn.queued.append(session)
         turn.shares = self._fill_pass()
         return turn
@@ -158,10 +188,11 @@ class Scheduler(Generic[Payload]):
         """Notes that a share has been computed. Returns whether that completes its job."""
         session, job = share.session, share.job
         job.done, job.copies, job.near_copies, session.active_at = share.end, [], [], now
+        self._served_at[session.peer] = now
         if job.done < job.length:
             return False
         del session.jobs[session.next_number]
-        session.next_number += 1
+        session.next_number = max(session.next_number + 1, session.wanted_from)
         session.length = job.end
         if window := self.window:
             pages = max(0, job.end - window.tokens - REWIND_TOKENS - session.near_start) // PAGE_TOKENS
@@ -195,13 +226,17 @@ class Scheduler(Generic[Payload]):
                 table[:] = [[] for _ in (job.order if job.position and job.order else range(job.rows))]
                 continue
             ledger.truncate(table, job.position - start)
+            if job.position % PAGE_TOKENS and ledger.ends_in_a_shared_page(table):
+                raise ForgottenError  # sessions share only whole pages, so that none waits for another's copy
             if job.order is not None:
                 ledger.select(table, job.order)
         if len(session.table) != job.rows:
             raise InvalidRequestError(f"a step has {job.rows} rows, but its session has {len(session.table)}")
         job.rewound = True
 
-    def _make_room(self, session: Session[Payload], job: Job[Payload], now: float, turn: Turn[Payload]) -> bool:
+    def _make_room(
+        self, session: Session[Payload], job: Job[Payload], ranks: Mapping[bytes, Rank], now: float, turn: Turn[Payload]
+    ) -> bool:
         def fits(victims: list[Session[Payload]]) -> bool:
             return all(
                 ledger.needed(table, job.position - start, job.end - start)
@@ -211,9 +246,12 @@ class Scheduler(Generic[Payload]):
 
         if fits([]):
             return True
-        weaker = [other for other in self.sessions.values() if other.rank > session.rank or other.is_idle(now)]
-        weaker = [other for other in weaker if any(other.table)]
-        weaker.sort(key=lambda other: (other.is_idle(now), other.rank), reverse=True)
+        holders = [other for other in self.sessions.values() if any(other.table)]
+        idle = sorted(
+            (each for each in holders if each.is_idle(now)), key=lambda each: (not each.parked, each.active_at)
+        )
+        outranked = [each for each in holders if ranks[each.key] > ranks[session.key] and not each.is_idle(now)]
+        weaker = idle + sorted(outranked, key=lambda each: ranks[each.key], reverse=True)
         if not fits(weaker):
             return False
         victims = weaker[: bisect_left(range(len(weaker)), True, key=lambda count: fits(weaker[:count]))]
@@ -222,11 +260,20 @@ class Scheduler(Generic[Payload]):
         turn.evicted += victims
         return True
 
+    def _in_turn(self) -> list[Session[Payload]]:
+        """Each peer's session that was served longest ago, then each peer's next."""
+        sessions, count, places = sorted(self._with_work(), key=lambda each: each.active_at), Counter[str](), {}
+        for session in sessions:
+            places[session.key] = count[session.peer], self._served_at.get(session.peer, 0.0)
+            count[session.peer] += 1
+        self._served_at = {peer: self._served_at.get(peer, 0.0) for peer in count}
+        return sorted(sessions, key=lambda session: places[session.key])
+
     def _fill_pass(self) -> list[Share[Payload]]:
-        """Every waiting decode step, plus a bounded amount of prefill. Whoever was served longest ago goes first."""
+        """Every waiting decode step, plus a bounded amount of prefill. Peers take turns, and so do their sessions."""
         shares: list[Share[Payload]] = []
         decode_rows, prefill_tokens, tokens = MAX_DECODE_ROWS, self._prefill_tokens, self._pass_tokens
-        for session in sorted(self._with_work(), key=lambda session: session.active_at):
+        for session in self._in_turn():
             job = session.jobs[session.next_number]
             if job.copies is None or (shares and session.blocks != shares[0].session.blocks):
                 continue

@@ -11,14 +11,15 @@ from tepals.gateway.config import GatewayConfig
 from tepals.gateway.errors import ApiError
 
 
-def check_access(request: Request, config: GatewayConfig) -> None:
+def check_access(request: Request, config: GatewayConfig) -> str:
+    """Returns the caller's key, if the gateway has keys."""
     headers = request.headers
     if config.api_key:
         scheme, _, given = headers.get("Authorization", "").partition(" ")
         matches = [hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for key in config.api_key]
         if scheme.lower() != "bearer" or not any(matches):
             raise ApiError("Give a valid API key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
-        return
+        return given.strip()
     # With no key to stop it, any page that the user has open could send us work: directly, or by lending us its name.
     origin, host = headers.get("Origin"), headers.get("Host", "")
     is_own = origin is None or origin.partition("://")[2] == host or headers.get("Sec-Fetch-Site") == "same-origin"
@@ -28,6 +29,7 @@ def check_access(request: Request, config: GatewayConfig) -> None:
         raise ApiError(
             "A gateway with no --api_key does not answer to this name. Add it to --allowed_hosts", status=403
         )
+    return ""
 
 
 def _is_our_name(host: str, config: GatewayConfig) -> bool:

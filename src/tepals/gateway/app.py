@@ -71,7 +71,9 @@ class Gateway:
         async def prepare(held: AsyncExitStack) -> Response:
             asked = await asyncio.to_thread(kind.parse, body)
             self._check_name(asked.model)
-            orders, deltas = await held.enter_async_context(self._runner.running(partial(plan, asked)))
+            orders, deltas = await held.enter_async_context(
+                self._runner.running(partial(plan, asked), request.state.key)
+            )
             answer = shape(asked, orders, self._name, self._clerk.vocabulary, self._completer.end_tokens)
             if asked.stream:
                 return await event_stream(answer.chunks(deltas), late_errors.append)
@@ -90,7 +92,7 @@ def make_app(completer: Completer, name: str, config: GatewayConfig) -> FastAPI:
     gateway, app = Gateway(completer, name, config), new_app("Tepals gateway")
 
     async def guard(request: Request) -> None:
-        check_access(request, config)
+        request.state.key = check_access(request, config)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

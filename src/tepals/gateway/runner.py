@@ -43,7 +43,9 @@ class Runner:
         metrics.waiting.set_function(lambda: max(0, self._admitted - config.max_concurrency))
 
     @asynccontextmanager
-    async def running(self, plan: Callable[[], list[Order]]) -> AsyncIterator[tuple[list[Order], AsyncIterator[Delta]]]:
+    async def running(
+        self, plan: Callable[[], list[Order]], caller: str
+    ) -> AsyncIterator[tuple[list[Order], AsyncIterator[Delta]]]:
         """Leaving the context ends the work at once, whether it is queued, waiting for a server, or generating."""
         began, loop, news = time.monotonic(), asyncio.get_running_loop(), asyncio.Queue[Delta | Exception]()
         self._check_room()
@@ -63,6 +65,8 @@ class Runner:
                 loop.call_soon_threadsafe(news.put_nowait, error)
 
         sessions = [self._completer.model.inference_session() for _ in orders]
+        for session in sessions:
+            session.scope = caller  # or the time of an answer would tell one caller what another has asked
         jobs = [loop.run_in_executor(self._threads, work, *each) for each in enumerate(sessions)]
         self._admitted += len(jobs)
         for job in jobs:

@@ -40,6 +40,15 @@ def traits_of(config: PreTrainedConfig) -> Traits:
     return _TRAITS.get(config.model_type, Traits())
 
 
+def has_experts(config: PreTrainedConfig) -> bool:
+    settings = vars(config.get_text_config(decoder=True))
+    return any(value and ("expert" in name or "moe" in name) for name, value in settings.items())
+
+
+def is_fusable(config: PreTrainedConfig) -> bool:
+    return traits_of(config.get_text_config(decoder=True)).fusable and not short_rope_limit(config)
+
+
 def sliding_blocks(config: PreTrainedConfig) -> tuple[int, frozenset[int]]:
     """The window, and the blocks that see no further back than that."""
     text = config.get_text_config(decoder=True)

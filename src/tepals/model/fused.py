@@ -4,8 +4,8 @@ On a small model, transformers' layers spend about as long in Python as in their
 products instead of seven, and half as many other calls. `load_span` checks the result against the stock layers.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,7 +14,6 @@ from tepals.core.blocks import Blocks
 from tepals.model.attention import Scoring
 from tepals.model.lora import Mix
 from tepals.model.packing import PackedBatch
-from tepals.model.stock import StockBlocks
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 
@@ -36,40 +35,44 @@ def _stacked(*parts: nn.Linear) -> nn.Linear:
     return stacked
 
 
-def _rms_norm(stock: Any) -> Function:
-    gain, epsilon = stock.weight.detach(), stock.variance_epsilon
-    return lambda hidden: torch.rms_norm(hidden, gain.shape, gain, epsilon)
-
-
-class _FusedBlock(nn.Module):
+class FusedBlock(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention = layer.self_attn
         self.block, self.scoring, self.head_size = attention.layer_idx, Scoring(attention.scaling), attention.head_dim
         self.heads = [part.out_features // self.head_size for part in (attention.q_proj, attention.k_proj)]
-        self.norms = _rms_norm(layer.input_layernorm), _rms_norm(layer.post_attention_layernorm)
+        self.gains = [norm.weight.detach() for norm in (layer.input_layernorm, layer.post_attention_layernorm)]
+        self.epsilon: float = layer.input_layernorm.variance_epsilon
         self.activation: Function = layer.mlp.act_fn.forward
+        self.is_silu = attention.config.hidden_act in ("silu", "swish")
         self._widths: dict[str, list[int]] = {}
         for name, targets in _PRODUCTS.items():
             parts = [layer.get_submodule(target) for target in targets]
             self._widths[name] = [part.out_features for part in parts]
             self.add_module(name, _stacked(*parts) if len(parts) > 1 else parts[0])
 
-    def forward(self, hidden: torch.Tensor, batch: PackedBatch, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        (attention_norm, mlp_norm), (query_heads, key_heads) = self.norms, self.heads
+    @property
+    def matrices(self) -> list[Any]:
+        return [self._modules[name] for name in _PRODUCTS]
 
-        qkv = self._product("qkv", attention_norm(hidden), batch.mix).view(len(hidden), -1, self.head_size)
+    def forward(self, hidden: torch.Tensor, batch: PackedBatch, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        query_heads, key_heads = self.heads
+
+        qkv = self._product("qkv", self._norm(hidden, 0), batch.mix).view(len(hidden), -1, self.head_size)
         turning, values = qkv.split_with_sizes((query_heads + key_heads, key_heads), 1)
         turned = torch.addcmul(turning * cos, turning.roll(self.head_size // 2, -1), sin)
         queries, keys = turned.split_with_sizes(self.heads, 1)
         keys, values = batch.store(self.block, keys, values)
         hidden = hidden + self._product("out", batch.attend(queries, keys, values, self.scoring), batch.mix)
 
-        gate, up = self._product("gate_up", mlp_norm(hidden), batch.mix).chunk(2, 1)
+        gate, up = self._product("gate_up", self._norm(hidden, 1), batch.mix).chunk(2, 1)
         return hidden + self._product("down", self.activation(gate) * up, batch.mix)
 
+    def _norm(self, hidden: torch.Tensor, nth: int) -> torch.Tensor:
+        return torch.rms_norm(hidden, hidden.shape[-1:], self.gains[nth], self.epsilon)
+
     def _product(self, name: str, states: torch.Tensor, mix: Mix | None) -> torch.Tensor:
-        product: torch.Tensor = self.get_submodule(name).forward(states)
+        product: torch.Tensor = getattr(self, name).forward(states)
         if mix is None or mix.targets(self.block).isdisjoint(_PRODUCTS[name]):
             return product
         parts = zip(_PRODUCTS[name], product.split_with_sizes(self._widths[name], 1), strict=True)
@@ -77,11 +80,13 @@ class _FusedBlock(nn.Module):
 
 
 class FusedBlocks(nn.Module):
-    def __init__(self, stock: StockBlocks) -> None:
-        """Takes the layers out of `stock` one by one, so the weights are never held twice."""
+    def __init__(self, rotary: Any, layers: Iterable[nn.Module]) -> None:
         super().__init__()
-        self.rotary = stock.decoder.rotary_emb
-        self.held = nn.ModuleDict({name: _FusedBlock(stock.held.pop(name)) for name in list(stock.held)})
+        self.rotary: Any = rotary
+        self.held = nn.ModuleDict({str(block.block): block for block in map(FusedBlock, layers)})
+
+    def block(self, number: int) -> FusedBlock:
+        return cast(FusedBlock, self.held[str(number)])
 
     def forward(self, batch: PackedBatch, blocks: Blocks) -> torch.Tensor:
         hidden = batch.hidden
@@ -89,5 +94,5 @@ class FusedBlocks(nn.Module):
         # Rotation pairs each half of a head with the other. With the sign in the table, swapping halves is enough.
         sin[..., : sin.shape[-1] // 2].neg_()
         for nth, block in enumerate(blocks.indices):
-            hidden = self.held[str(block)].forward(batch.prompted(hidden, nth), batch, cos, sin)
+            hidden = self.block(block).forward(batch.prompted(hidden, nth), batch, cos, sin)
         return hidden

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.functional import embedding
 from transformers import PreTrainedModel
 
-from tepals.model.kernels import KERNELS, Kernel, KernelLinear, Packed16
+from tepals.model.kernels import KERNELS, Kernel, KernelLinear, Native, Packed16
 from tepals.model.tuning import HEAD_WORKLOAD, tune
 
 
@@ -42,7 +42,7 @@ def tune_head(model: PreTrainedModel, fingerprint: str) -> None:
     if tied and narrow is None:
         return
     holder = nn.ModuleDict({"head": head})
-    tune(holder, fingerprint, HEAD_WORKLOAD, [Kernel, Packed16] if tied else KERNELS)
+    tune(holder, fingerprint, HEAD_WORKLOAD, [Kernel, Packed16, Native] if tied else KERNELS)
     if isinstance(holder["head"], KernelLinear):
         model.set_output_embeddings(holder["head"])
         if narrow is not None:

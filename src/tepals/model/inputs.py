@@ -12,8 +12,10 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import RawTensor
 from tepals.core.limits import MAX_ROWS
 from tepals.model.codec import decode, encode
+from tepals.model.compression import compress, expand
 
-_NAMES = ("hidden", "mask", "position_ids", "prompts", "far")
+TOKEN_MARKS = ("mask", "position_ids", "far")  # they are the same for every block
+_NAMES = ("hidden", "prompts", *TOKEN_MARKS)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -39,12 +41,11 @@ class Inputs:
 
     @classmethod
     def decode(cls, tensors: Mapping[str, RawTensor]) -> "Inputs":
-        if "hidden" not in tensors:
-            raise InvalidRequestError("A step has no hidden states")
-        return cls(**{name: decode(tensors[name]) for name in _NAMES if name in tensors})
+        return cls(expand(tensors), **{name: decode(tensors[name]) for name in _NAMES[1:] if name in tensors})
 
-    def encode(self) -> dict[str, RawTensor]:
-        return {name: encode(tensor) for name in _NAMES if (tensor := getattr(self, name)) is not None}
+    def encode(self, compression: str | None = None) -> dict[str, RawTensor]:
+        others = {name: encode(tensor) for name in _NAMES[1:] if (tensor := getattr(self, name)) is not None}
+        return compress(self.hidden, compression) | others
 
     def attended(self) -> torch.Tensor:
         """[rows, length]: False for padding."""

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
+from tepals.model.native.panels import Panels
+
 
 class Kernel:
     """torch's own product. It runs everywhere, and is the reference for the others."""
@@ -28,6 +30,10 @@ class Kernel:
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         return linear(states, self.stored, self.bias)
+
+    def back(self, gradient: torch.Tensor) -> torch.Tensor:
+        """The gradient of the states, from that of the product."""
+        return gradient @ self.unpack()
 
 
 class Transposed(Kernel):
@@ -80,7 +86,26 @@ class Packed16(Kernel):
         return self._multiply(states.float(), self.stored).to(self.dtype)
 
 
-KERNELS: list[type[Kernel]] = [Kernel, Transposed, OneDnn, Packed16]
+class Native(Kernel):
+    """bfloat16 weights with float32 arithmetic, in our own code. It takes only weights that lose nothing by that."""
+
+    name, cpu_only = "native", True
+
+    def _pack(self, weight: torch.Tensor) -> Any:
+        return Panels.of(weight, self.bias)
+
+    def unpack(self) -> torch.Tensor:
+        return torch.as_tensor(self.stored.dense(), dtype=self.dtype)
+
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        product: torch.Tensor = self.stored.multiply(states)
+        return product
+
+    def back(self, gradient: torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(self.stored.transposed().multiply(gradient))
+
+
+KERNELS: list[type[Kernel]] = [Kernel, Transposed, OneDnn, Packed16, Native]
 
 
 class _Product(torch.autograd.Function):
@@ -93,7 +118,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient @ ctx.kernel.unpack(), None
+        return ctx.kernel.back(gradient), None
 
 
 class KernelLinear(nn.Module):

@@ -13,7 +13,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError
 from tepals.core.limits import PAGE_TOKENS
 from tepals.model.checkpoint import Checkpoint
-from tepals.model.families import Family, short_rope_limit, traits_of
+from tepals.model.families import Family, is_fusable, traits_of
 from tepals.model.fused import FusedBlocks
 from tepals.model.inputs import Inputs
 from tepals.model.kernels import KERNELS, Kernel
@@ -62,6 +62,7 @@ def load_span(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | N
                 span = Span(config, settings, family, loaded.stack, Counter())
             span.absorb(loaded)
     assert span is not None
+    span.capture()
     _probe(span, _probe_states(span))  # allocates the cache now, so that a lack of room is not found by a session
     release_memory()
     return span
@@ -86,8 +87,9 @@ def _load_and_probe(checkpoint: Checkpoint, family: Family, settings: SpanSettin
     expected = stock.reference(hidden.to(first), blocks).cpu().float()
     if others:
         span.stack = ParallelBlocks(stock, settings.devices)
-    elif tuned and traits.fusable and family.cache == "paged" and not short_rope_limit(config):
-        span.stack = FusedBlocks(stock)
+    elif tuned and is_fusable(config) and family.cache == "paged":
+        # The layers are let go one by one, so that their weights are never held twice.
+        span.stack = FusedBlocks(stock.decoder.rotary_emb, map(stock.held.pop, list(stock.held)))
 
     def install(rivals: Sequence[type[Kernel]]) -> None:
         for held in span.held:
@@ -96,6 +98,7 @@ def _load_and_probe(checkpoint: Checkpoint, family: Family, settings: SpanSettin
     quantized = QUANTIZED.get(settings.quant_type)
     if not quantized and tuned and not (traits.ill_conditioned and settings.dtype == torch.float32):
         install(KERNELS)
+    span.capture()
     errors = ((_probe(span, hidden) - expected).norm(dim=2) / expected.norm(dim=2))[0]
     # The medians of the prefill and of the decoding: rounding may send one token to another expert.
     error = float(torch.stack([part.median() for part in errors.tensor_split([_PREFILL_TOKENS])]).max())

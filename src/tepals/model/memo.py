@@ -18,9 +18,13 @@ _FORMAT = 1
 _LOCK_SECONDS = 600
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("tepals")) / f"memo-v{_FORMAT}"
+
+
 def remembered(question: list[object], compute: Callable[[], str], *, anew: bool = False) -> str:
     """The stored answer, or else a new one. Of several processes that ask at once, one computes and the rest wait."""
-    folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("tepals")) / f"memo-v{_FORMAT}"
+    folder = cache_folder()
     path = folder / f"{hashlib.sha256(json.dumps(question).encode()).hexdigest()[:32]}.json"
     with ExitStack() as held:
         try:

@@ -40,7 +40,7 @@ class Segment:
         return self.inputs.length, ((self.end - 1) // _SHORT_CONTEXT).bit_length()
 
 
-def _join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+def join(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
@@ -49,12 +49,12 @@ class _Layout:
 
     def __init__(self, segments: Sequence[Segment], pool: PagePool, dtype: torch.dtype, window: int = 0) -> None:
         self.pool, self.window, self._dtype, self._device = pool, window, dtype, pool.device
-        self.writes = torch.tensor([slot for segment in segments for slot in _written_slots(segment)]).to(self._device)
+        self.writes = torch.tensor([slot for segment in segments for slot in written_slots(segment)]).to(self._device)
         pool.copy_pages([copy for segment in segments for copy in segment.copies])
-        attended = _join([part.inputs.attended().flatten() for part in segments])
+        attended = join([part.inputs.attended().flatten() for part in segments])
         pool.attended.index_copy_(0, self.writes, attended.to(self._device))
         classes = [list(group) for _, group in itertools.groupby(segments, lambda part: part.shape_class)]
-        self.reads = _contiguous(segments) or _join([_read_slots(members) for members in classes]).to(self._device)
+        self.reads = _contiguous(segments) or join([_read_slots(members) for members in classes]).to(self._device)
         self.groups = [self._group(members) for members in classes]
 
     def _group(self, members: Sequence[Segment]) -> Group:
@@ -119,8 +119,8 @@ class PackedBatch:
         self._order = sorted(range(len(segments)), key=lambda index: segments[index].shape_class)
         self._segments = parts = [segments[index] for index in self._order]
         self._sizes = [segment.inputs.rows * segment.inputs.length for segment in parts]
-        self.hidden = _join([part.inputs.hidden.flatten(0, 1).to(dtype) for part in parts]).to(pool.device)
-        self.position_ids = _join([part.inputs.positions(part.position).flatten() for part in parts]).to(pool.device)[
+        self.hidden = join([part.inputs.hidden.flatten(0, 1).to(dtype) for part in parts]).to(pool.device)
+        self.position_ids = join([part.inputs.positions(part.position).flatten() for part in parts]).to(pool.device)[
             None
         ]
         self.has_prompts = any(segment.inputs.prompts is not None for segment in segments)
@@ -140,7 +140,7 @@ class PackedBatch:
         inputs = [segment.inputs for segment in self._segments]
         if all(each.far is None for each in inputs):
             return None
-        return _join([each.is_far().flatten() for each in inputs]).to(self.hidden.device)[None]
+        return join([each.is_far().flatten() for each in inputs]).to(self.hidden.device)[None]
 
     def unpack(self, hidden: torch.Tensor) -> list[torch.Tensor]:
         """Each segment's part of `hidden`, in the order in which they were given."""
@@ -189,7 +189,7 @@ def _positions(members: Sequence[Segment]) -> torch.Tensor:
     return torch.tensor(starts) + torch.arange(members[0].inputs.length)
 
 
-def _written_slots(segment: Segment) -> list[int]:
+def written_slots(segment: Segment) -> list[int]:
     places = [divmod(position, PAGE_TOKENS) for position in range(segment.position, segment.end)]
     return [row[page] * PAGE_TOKENS + offset for row in segment.table for page, offset in places]
 

@@ -15,8 +15,10 @@ from tepals.core.text import one_line
 from tepals.model.cache import Near, PagePool
 from tepals.model.families import Family, sliding_blocks
 from tepals.model.fused import FusedBlocks
+from tepals.model.graphs import GraphedStep, cuda_capture
 from tepals.model.inputs import Inputs
 from tepals.model.lora import Lora
+from tepals.model.native.step import NativeStep
 from tepals.model.packing import PackedBatch, Segment
 from tepals.model.parallel import ParallelBlocks
 from tepals.model.sizing import BlockSize
@@ -48,6 +50,8 @@ class Span:
     def path(self) -> str:
         """How it computes, in words."""
         layers = f"{_STACK_NAMES[type(self.stack)]} layers on {' and '.join(sorted(self.kernels)) or 'plain'} kernels"
+        if self._captured is not None:
+            return f"{layers}, with {self._captured.name}"
         return layers if self.family.cache == "paged" else f"{layers}, a session at a time"
 
     @property
@@ -67,6 +71,7 @@ class Span:
     def resize_cache(self, tokens: int) -> None:
         """Starts an empty cache. The first pass allocates it."""
         self.settings = replace(self.settings, cache_tokens=tokens)
+        self._captured: NativeStep | GraphedStep | None = None
         window, sliding = sliding_blocks(self.config)
         near_pages = pages_for(near_tokens(tokens, window))
         self.pools = [
@@ -80,6 +85,15 @@ class Span:
             for device in self.settings.devices
         ]
 
+    def capture(self) -> None:
+        """Once the blocks and the cache are final: lets the passes that can do so skip the Python between blocks."""
+        if isinstance(stack := self.stack, FusedBlocks):
+            pool, dtype = self.pools[0], self.settings.dtype
+            if pool.device.type == "cuda" and pool.near is None and self.settings.quant_type != "int8":  # int8 syncs
+                self._captured = GraphedStep(stack, pool, dtype, cuda_capture(pool.device))
+            else:
+                self._captured = NativeStep.of(stack, pool, dtype)
+
     def absorb(self, other: "Span") -> None:
         """Takes the blocks of a span that was built the same way."""
         self.kernels.update(other.kernels)
@@ -89,6 +103,7 @@ class Span:
     def keep_only(self, blocks: Collection[int]) -> None:
         """Frees the cache, and every other block."""
         self.pools.clear()
+        self._captured = None
         for held in self.held:
             for name in set(held) - set(map(str, blocks)):
                 del held[name]
@@ -98,9 +113,11 @@ class Span:
         """One pass. Each output is on the CPU, in the dtype of its input."""
         if self.family.cache != "paged" and isinstance(self.stack, StockBlocks):
             how = blocks, self.settings.devices[0], self.settings.dtype, self.family.cache == "stepwise"
-            outputs = [run_alone(self.stack, segment, *how).cpu() for segment in segments]
+            outputs: Sequence[torch.Tensor] = [run_alone(self.stack, segment, *how).cpu() for segment in segments]
         else:
-            outputs = self._run_packed(segments, blocks, cached=True)
+            outputs = (
+                (self._captured and self._captured.run(segments, blocks)) or self._run_packed(segments, blocks, True)
+            )
         return [output.to(segment.inputs.hidden.dtype) for segment, output in zip(segments, outputs, strict=True)]
 
     def run_uncached(self, inputs: Inputs, lora: Lora | None, blocks: Blocks) -> torch.Tensor:

@@ -3,17 +3,19 @@
 import asyncio
 import itertools
 import math
+import time
 from collections.abc import Callable, Mapping
 
 from tepals.core.errors import NetworkError, ProtocolError
 from tepals.core.frames import NO_TENSORS, Frame, FrameReader, RawTensor, encode_frame
-from tepals.core.limits import MAX_UNSENT_BYTES
+from tepals.core.limits import MAX_FRAMES_A_SECOND, MAX_HEADER_BYTES, MAX_UNSENT_BYTES
 from tepals.core.messages import Goodbye, Heartbeat, Message, Ping, Pong
 from tepals.core.text import one_line
 
 TICK_SECONDS = 0.5
 HEARTBEAT_TICKS = 2
 _READ_BYTES = 1 << 20
+_BURST = 500  # frames
 
 
 class Link:
@@ -32,7 +34,9 @@ class Link:
         self._reader, self._writer = stream
         self._patience, self._max_unsent = patience, max_unsent
         self._outbox: list[bytes | bytearray] = []
-        self._quiet_ticks = self._silent_ticks = 0
+        self.max_idle = math.inf  # seconds for which it may carry nothing but heartbeats
+        self._frames = FrameReader()
+        self._quiet_ticks = self._silent_ticks = self._idle_ticks = 0
         self._nonces = itertools.count()
         self._pings: dict[int, asyncio.Event] = {}
 
@@ -59,14 +63,23 @@ class Link:
             raise NetworkError(self.ended)
         return loop.time() - began
 
-    async def run(self, on_frame: Callable[[Frame], None]) -> None:
-        """Delivers frames until the link ends."""
-        ticker, frames = asyncio.create_task(self._tick()), FrameReader()
+    @property
+    def arriving_bytes(self) -> int:
+        return len(self._frames) if self.ended is None else 0
+
+    async def run(self, on_frame: Callable[[Frame], None], on_partial: Callable[[], None] = lambda: None) -> None:
+        """Delivers frames until the link ends. `on_partial` is told whenever a large one has grown."""
+        ticker, count, since = asyncio.create_task(self._tick()), itertools.count(1), time.monotonic()
         try:
             while self.ended is None and (data := await self._reader.read(_READ_BYTES)):
                 self._silent_ticks = 0
-                for frame in frames.feed(data):
+                for frame in self._frames.feed(data):
                     self._deliver(frame, on_frame)
+                    if next(count) % _BURST == 0:  # a flood leaves the loop to others, and is then held back by TCP
+                        await asyncio.sleep(since + _BURST / MAX_FRAMES_A_SECOND - time.monotonic())
+                        since, self._silent_ticks = time.monotonic(), 0
+                if len(self._frames) > MAX_HEADER_BYTES:
+                    on_partial()
             self._end("the connection was lost")
         except ProtocolError as error:
             self.close(str(error))
@@ -82,9 +95,10 @@ class Link:
         self._end(reason)
 
     def _deliver(self, frame: Frame, on_frame: Callable[[Frame], None]) -> None:
+        if isinstance(frame.message, Heartbeat):
+            return
+        self._idle_ticks = 0
         match frame.message:
-            case Heartbeat():
-                pass
             case Ping(nonce):
                 if self._writer.transport.get_write_buffer_size() < MAX_UNSENT_BYTES:
                     self.send(Pong(nonce))
@@ -119,6 +133,9 @@ class Link:
             await asyncio.sleep(TICK_SECONDS)
             self._silent_ticks += 1
             self._quiet_ticks += 1
-            if self._quiet_ticks >= HEARTBEAT_TICKS:
+            self._idle_ticks += 1
+            if self._idle_ticks * TICK_SECONDS > self.max_idle:
+                self.close("the link is idle")
+            elif self._quiet_ticks >= HEARTBEAT_TICKS:
                 self.send(Heartbeat())
         self.close(f"no heartbeat for {self._patience:g} s")

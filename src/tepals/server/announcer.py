@@ -18,10 +18,11 @@ from tepals.net.dialer import Dialer
 from tepals.net.node import Node
 from tepals.server.config import ServerConfig
 from tepals.server.measure import measure_upload
+from tepals.server.neighbours import Neighbours
 
 logger = logging.getLogger(__name__)
 
-_FIRST_SURVEY_SECONDS = 2.0  # servers often start together, so the first looks for neighbours come quickly
+_FIRST_SURVEY_SECONDS = 1.0  # servers often start together, so the first looks for neighbours come quickly
 _UPLINK_SECONDS = 6 * 3600.0
 _CLEAR_GAIN = 1.25
 
@@ -73,7 +74,7 @@ class Announcer:
                 await self.announce(network_throughput=tokens)
             await asyncio.sleep(_UPLINK_SECONDS if upload else 3 * self._config.update_period)
 
-    async def keep_surveying(self, dialer: Dialer) -> None:
+    async def keep_surveying(self, dialer: Dialer, neighbours: Neighbours) -> None:
         """Measures the links to the servers that a route may visit next, for clients to route by."""
 
         async def rtt(peer: str) -> float | None:
@@ -83,8 +84,7 @@ class Announcer:
                 return None
 
         for survey in itertools.count():
-            await asyncio.sleep(doubling(_FIRST_SURVEY_SECONDS, survey, 3 * self._config.update_period))
-            online = [record for record in await self.others() if record.state == ONLINE]
+            online = [record for record in await neighbours.refresh() if record.state == ONLINE]
             successors = [record for record in online if self.record.end in record.blocks.indices]
             successors.sort(key=lambda record: -record.throughput)
             peers = [record.peer for record in successors[:MAX_NEXT_SERVERS]]
@@ -94,3 +94,4 @@ class Announcer:
             self.record = replace(self.record, next_rtts=measured)
             if news:
                 await self.announce()
+            await asyncio.sleep(doubling(_FIRST_SURVEY_SECONDS, survey, 3 * self._config.update_period))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
+from tepals.core.limits import MAX_IDLE_SECONDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class ServerConfig:
     inference_max_length: int | None = None
     request_timeout: float | None = None
     session_timeout: float | None = None
-    step_timeout: float | None = None
+    step_timeout: float = MAX_IDLE_SECONDS
     update_period: float = 20.0
     expiration: float | None = None
     drain_timeout: float = 30.0

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from transformers import PreTrainedConfig
@@ -14,11 +15,11 @@ from tepals.core.messages import Close, Fault, Lend, Open, Opening, Pass, Refusa
 from tepals.core.scheduler import Scheduler
 from tepals.model.lora import Lora
 from tepals.model.span import Span
-from tepals.net.dialer import Dialer
 from tepals.net.link import Link
 from tepals.server.adapters import Adapters
 from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
+from tepals.server.neighbours import Neighbours
 from tepals.server.passes import Passes
 from tepals.server.sessions import Request, Sessions
 
@@ -32,7 +33,7 @@ class Door:
         config: PreTrainedConfig,
         model: str,
         hosted: Mapping[str, Lora],
-        dialer: Dialer,
+        neighbours: Neighbours,
         rules: ServerConfig,
     ) -> None:
         capped = rules.max_memory is not None
@@ -40,11 +41,12 @@ class Door:
         backlog = Backlog(min(limits.MAX_QUEUED_BYTES, queued // 2), queued)
         self.changed = asyncio.Event()  # there may be work for the worker
         self.unavailable: str | None = "it is still loading"  # why new work is refused, if it is
-        self.sessions = Sessions(scheduler, config, dialer, rules, backlog, self.changed)
+        self.sessions = Sessions(scheduler, config, neighbours, rules, backlog, self.changed)
         self.passes = Passes(backlog, self.changed, rules)
         self._adapters = Adapters(config, hosted, limits.CAPPED_LENT_BYTES if capped else limits.MAX_LENT_BYTES)
         self._model, self._span = model, Blocks(0, 0)
         self._links: set[Link] = set()
+        self._max_arriving, self._step_timeout = queued, rules.step_timeout
 
     @property
     def tokens_served(self) -> int:
@@ -52,13 +54,14 @@ class Door:
 
     async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
+        link.max_idle = max(limits.MAX_IDLE_SECONDS, self._step_timeout)
         peers_links = sum(other.peer == peer for other in self._links)
         if len(self._links) >= limits.MAX_LINKS or peers_links >= limits.MAX_LINKS_PER_PEER:
             link.close("the server has too many links")
             return
         self._links.add(link)
         try:
-            await link.run(lambda frame: self._on_frame(link, frame))
+            await link.run(lambda frame: self._on_frame(link, frame), self._shed_arrivals)
         finally:
             self._links.discard(link)
             self.sessions.drop(link)
@@ -85,6 +88,15 @@ class Door:
         self.unavailable = "it is stopping"
         for link in self._links:
             link.close("the server is stopping")
+
+    def _shed_arrivals(self) -> None:
+        """Frames that have arrived in part share a budget. Past it, the peer that holds most of it loses a link."""
+        arriving = Counter[str]()
+        for link in self._links:
+            arriving[link.peer] += link.arriving_bytes
+        if arriving.total() > self._max_arriving:
+            worst = max(self._links, key=lambda link: (arriving[link.peer], link.arriving_bytes))
+            worst.close(f"the server has room for {self._max_arriving >> 20} MiB of frames that are on their way")
 
     def _on_frame(self, link: Link, frame: Frame) -> None:
         if not isinstance(message := frame.message, SessionMessage):

@@ -104,6 +104,7 @@ def load_first_span(checkpoint: Checkpoint, config: ServerConfig, plan: Plan, bl
     )
     most = max(USUAL_CACHE_TOKENS, min(plan.model.max_position_embeddings, _MOST_CACHE_TOKENS))
     span.resize_cache(fit(size, plan.room, 0, len(blocks), None, most)[1])
+    span.capture()
     warm_up(span, 1)  # allocates the cache now, so that a lack of room is not found by a session
     logger.info(
         "The blocks take %d MiB and a full pass %d more, which leaves a cache of %d tokens",

@@ -32,6 +32,7 @@ from tepals.server.announcer import Announcer
 from tepals.server.config import ServerConfig
 from tepals.server.door import Door
 from tepals.server.measure import Speeds, measure_compute
+from tepals.server.neighbours import Neighbours
 from tepals.server.placer import choose_span, wait_for_better_span
 from tepals.server.plan import load_first_span, make_plan
 from tepals.server.sessions import Request
@@ -51,6 +52,7 @@ class Server:
         self._checkpoint, self._config = checkpoint, config
         self._node = Node(node_config, lambda *stream: self._door.serve_link(*stream))
         self._dialer = Dialer(self._node, limits.MAX_UNSENT_BYTES)
+        self._neighbours = Neighbours(self._dialer, lambda: self._announcer.others())
         self._compute = ThreadPoolExecutor(1, thread_name_prefix="tepals-compute")
         self._worker: Worker | None = None
         self._stopping = asyncio.Event()
@@ -73,8 +75,8 @@ class Server:
             model_blocks=record.model_blocks,
             blocks=record.blocks,
             activity={ONLINE: "serving", JOINING: "moving here", OFFLINE: "draining"}[record.state],
-            sessions=len(scheduler.sessions),
-            used_tokens=record.cache_tokens - scheduler.ledger.free * limits.PAGE_TOKENS,
+            sessions=scheduler.running,
+            used_tokens=record.cache_tokens - scheduler.free_pages * limits.PAGE_TOKENS,
             cache_tokens=record.cache_tokens,
             tokens_served=self._door.tokens_served,
             memory_bytes=psutil.Process().memory_info().rss,
@@ -88,7 +90,7 @@ class Server:
         model = await self._off_loop(lambda: self._checkpoint.fingerprint)
         logger.info("Model %s has the fingerprint %s", self._checkpoint.name, model)
         self._scheduler = Scheduler[Request](PageLedger(0), self._config.prefill_tokens, plan.pass_tokens)
-        self._door = Door(self._scheduler, plan.model, model, plan.adapters, self._dialer, self._config)
+        self._door = Door(self._scheduler, plan.model, model, plan.adapters, self._neighbours, self._config)
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
         async with AsyncExitStack() as running:
@@ -139,11 +141,11 @@ class Server:
 
     def _load(self) -> dict[str, Any]:
         return {
-            "sessions": len(self._scheduler.sessions),
+            "sessions": self._scheduler.running,
             "tokens_served": self._door.tokens_served,
             "cache_tokens": self._scheduler.ledger.total * limits.PAGE_TOKENS,
-            "free_tokens": self._scheduler.ledger.free * limits.PAGE_TOKENS,
-            "queue_seconds": self._worker.queue_seconds if self._worker else 0.0,
+            "free_tokens": self._scheduler.free_pages * limits.PAGE_TOKENS,
+            "queue_seconds": self._worker.wait_seconds if self._worker else 0.0,
         }
 
     async def _serve_spans(self) -> None:
@@ -201,7 +203,7 @@ class Server:
                 if isinstance(self._config.throughput, str)
                 else []
             )
-            await asyncio.gather(announcer.keep_surveying(self._dialer), *probes)
+            await asyncio.gather(announcer.keep_surveying(self._dialer, self._neighbours), *probes)
 
         async def stop() -> None:
             await self._stopping.wait()

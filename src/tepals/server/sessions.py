@@ -17,6 +17,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import RawTensor
 from tepals.core.messages import (
+    Cancel,
     Check,
     Close,
     Fault,
@@ -24,6 +25,7 @@ from tepals.core.messages import (
     Missed,
     Open,
     Output,
+    Park,
     Queued,
     Refusal,
     RefusedError,
@@ -31,13 +33,16 @@ from tepals.core.messages import (
     Step,
 )
 from tepals.core.scheduler import Job, Scheduler, Session, Share
-from tepals.model.inputs import Inputs, is_finite
+from tepals.model.compression import compress, is_int8
+from tepals.model.inputs import TOKEN_MARKS, Inputs, is_finite
 from tepals.model.lora import Lora
 from tepals.model.packing import Segment
-from tepals.net.dialer import Dialer
 from tepals.net.link import Link
 from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
+from tepals.server.neighbours import Neighbours
+
+_SWEEP_SECONDS = 0.05  # between looks for overdue sessions
 
 
 @dataclass(eq=False)
@@ -47,6 +52,8 @@ class Request:
     step: Step
     inputs: Inputs
     arrived_at: float
+    passed: dict[str, RawTensor]  # the tensors that go on to the next hop as they are
+    compression: str | None  # the output leaves as the input came
     outputs: list[torch.Tensor] = field(default_factory=list)
 
 
@@ -65,13 +72,14 @@ class Sessions:
         self,
         scheduler: Scheduler[Request],
         config: PreTrainedConfig,
-        dialer: Dialer,
+        neighbours: Neighbours,
         rules: ServerConfig,
         backlog: Backlog,
         changed: asyncio.Event,
     ) -> None:
         self.scheduler = scheduler
-        self._config, self._dialer, self._rules, self._backlog, self._changed = config, dialer, rules, backlog, changed
+        self._config, self._neighbours, self._rules = config, neighbours, rules
+        self._backlog, self._changed, self._swept_at = backlog, changed, 0.0
         self._owners: dict[Session[Request], _Owner] = {}
         self._by_peer = Counter[str]()
         self.tokens_served = 0
@@ -81,11 +89,20 @@ class Sessions:
         if request.session in self.scheduler.sessions:
             return
         if self._by_peer[link.peer] >= limits.MAX_SESSIONS_PER_PEER:
-            raise RefusedError(Fault.BUSY, f"a peer may have {limits.MAX_SESSIONS_PER_PEER} sessions")
-        blocks = Blocks(request.start, request.end)
-        session = self.scheduler.open(request.session, request.born, blocks, time.monotonic())
+            self._give_up_parked(link.peer)
+        blocks, source = Blocks(request.start, request.end), self.scheduler.sessions.get(request.source or b"")
+        if request.source and not (
+            source
+            and source.parked
+            and (source.peer, source.blocks, self._owners[source].lora) == (link.peer, blocks, lora)
+        ):
+            raise RefusedError(Fault.EVICTED, "it no longer has the prefix")
+        session = self.scheduler.open(request.session, request.born, blocks, time.monotonic(), link.peer)
         self._owners[session] = _Owner(link, session.active_at, lora)
         self._by_peer[link.peer] += 1
+        if source is not None:
+            self.scheduler.inherit(session, source)
+            self._owners[session].padded = self._owners[source].padded
 
     def on_message(self, link: Link, message: SessionMessage, tensors: Mapping[str, RawTensor]) -> None:
         if (session := self.scheduler.sessions.get(message.session)) is None:
@@ -96,7 +113,14 @@ class Sessions:
             return
         elif isinstance(message, Check) and not session.has_seen(message.number):
             link.send(Missed(session.key, message.number))
-        elif isinstance(message, Close):
+        elif isinstance(message, Cancel):
+            for job in self.scheduler.cancel(session, message.number):
+                self._unqueue(self._owners[session], job.payload)
+            self._changed.set()
+        elif isinstance(message, Park) and self.scheduler.state_tokens is None:
+            session.parked = True
+            self._changed.set()
+        elif isinstance(message, Close | Park):
             self._close(session)
 
     def drop(self, link: Link) -> None:
@@ -144,27 +168,41 @@ class Sessions:
         self.tokens_served += output.shape[0] * output.shape[1]
         if not self.scheduler.record(share, time.monotonic()):
             return
-        self._backlog.remove(owner.link.peer, request.inputs.nbytes)
-        owner.queued_bytes -= request.inputs.nbytes
-        hidden = torch.cat(request.outputs, 1) if len(request.outputs) > 1 else output
-        step, tensors = request.step, replace(request.inputs, hidden=hidden, prompts=None).encode()
+        self._unqueue(owner, request)
+        if request.step.number >= session.wanted_from:
+            self._answer(owner, request)
+
+    def _answer(self, owner: _Owner, request: Request) -> None:
+        step, hidden = request.step, torch.cat(request.outputs, 1) if len(request.outputs) > 1 else request.outputs[0]
+        if not step.onward and step.keep is not None and step.keep < hidden.shape[1]:
+            hidden = hidden[:, hidden.shape[1] - step.keep :]
+        states = compress(hidden, request.compression)
         if step.onward:
-            # This is best effort: the client has the same output, and carries it if it does not arrive.
             target = step.onward[0]
-            onward = Step(target.session, target.number, step.position, step.order, step.onward[1:])
-            self._dialer.when_linked(target.peer, lambda link: link.send(onward, tensors))
-        owner.link.send(Output(session.key, step.number), {"hidden": tensors["hidden"]})
+            onward = Step(target.session, target.number, step.position, step.order, step.onward[1:], step.keep)
+            self._neighbours.pass_on(target.peer, onward, states | request.passed)
+        owner.link.send(Output(step.session, step.number), states)
+
+    def _unqueue(self, owner: _Owner, request: Request) -> None:
+        self._backlog.remove(owner.link.peer, nbytes := request.inputs.nbytes)
+        owner.queued_bytes -= nbytes
+
+    def _give_up_parked(self, peer: str) -> None:
+        if not (parked := [session for session in self._owners if session.peer == peer and session.parked]):
+            raise RefusedError(Fault.BUSY, f"a peer may have {limits.MAX_SESSIONS_PER_PEER} sessions")
+        self.refuse(parked[0], Fault.EVICTED, "its peer has too many sessions")
 
     def _end_overdue(self, now: float) -> None:
         """None of these is an error for the client, which rebuilds the session here or elsewhere."""
         rules = self._rules
-        if not (rules.request_timeout or rules.step_timeout or rules.session_timeout):
+        if now - self._swept_at < _SWEEP_SECONDS:
             return
+        self._swept_at = now
         for session, owner in list(self._owners.items()):
             if (job := session.jobs.get(session.next_number)) is not None:
                 if now - job.payload.arrived_at > (rules.request_timeout or math.inf):
                     self.refuse(session, Fault.BUSY, f"a step waited for {rules.request_timeout:g} s")
-            elif now - session.active_at > (rules.step_timeout or math.inf):
+            elif now - session.active_at > rules.step_timeout:
                 self.refuse(session, Fault.EVICTED, f"it sent no step for {rules.step_timeout:g} s")
             elif now - owner.opened_at > (rules.session_timeout or math.inf):
                 self.refuse(session, Fault.EVICTED, f"it was open for {rules.session_timeout:g} s")
@@ -186,7 +224,7 @@ class Sessions:
         return replace(segment, near=near)
 
     def _submit(self, session: Session[Request], step: Step, tensors: Mapping[str, RawTensor]) -> None:
-        if session.has_seen(step.number):
+        if session.has_seen(step.number) or session.parked:
             return
         try:
             inputs = Inputs.decode(tensors)
@@ -195,7 +233,8 @@ class Sessions:
                 raise InvalidRequestError("A step has no tokens")
             if step.position + inputs.length > self.max_length:
                 raise InvalidRequestError(f"Maximum length exceeded: this server allows {self.max_length} tokens")
-            owner, request = self._owners[session], Request(step, inputs, time.monotonic())
+            owner, passed = self._owners[session], {name: tensors[name] for name in TOKEN_MARKS if name in tensors}
+            request = Request(step, inputs, time.monotonic(), passed, "int8" if is_int8(tensors) else None)
             self._backlog.add(owner.link.peer, inputs.nbytes)
             owner.queued_bytes += inputs.nbytes
             self.scheduler.submit(

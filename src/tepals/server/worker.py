@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -34,7 +35,13 @@ class Worker:
     def __init__(self, span: Span, door: Door, compute: Executor, stall_timeout: float) -> None:
         self._span, self._door, self._compute, self._stall_timeout = span, door, compute, stall_timeout
         self._sessions = door.sessions
-        self.queue_seconds = 0.0  # how long steps have lately waited for their turn
+        self._queue_seconds, self._busy_since = 0.0, math.inf
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long steps have lately waited for their turn, or how long the worker has been stuck."""
+        stuck = time.monotonic() - self._busy_since
+        return stuck if stuck > self._stall_timeout else self._queue_seconds
 
     async def run(self) -> None:
         """Inference goes first. Training gets the gaps, one block at a time, and a small share if there are none."""
@@ -45,7 +52,7 @@ class Worker:
             if (waiting is None or began < training_due) and (planned := self._sessions.next_pass()):
                 waited = began - planned[-1][0].job.payload.arrived_at
                 if planned[-1][0].job.length == 1:
-                    self.queue_seconds += _SMOOTHING * (waited - self.queue_seconds)
+                    self._queue_seconds += _SMOOTHING * (waited - self._queue_seconds)
                 await self._run_pass(planned)
             elif waiting is not None:
                 await self._train(waiting)
@@ -58,7 +65,7 @@ class Worker:
             async with asyncio.timeout(_REPLAN_SECONDS):
                 await self._door.changed.wait()
         if not self._door.changed.is_set():
-            self.queue_seconds = 0.0
+            self._queue_seconds = 0.0
 
     async def _train(self, waiting: Waiting) -> None:
         def advance() -> dict[str, torch.Tensor] | None:
@@ -107,10 +114,11 @@ class Worker:
             self._door.unavailable = reason
             self._door.refuse_all(reason)
 
-        watchdog = loop.call_later(self._stall_timeout, give_up)
+        watchdog, self._busy_since = loop.call_later(self._stall_timeout, give_up), time.monotonic()
         try:
             return await loop.run_in_executor(self._compute, work)
         finally:
             watchdog.cancel()
+            self._busy_since = math.inf
             if self._door.unavailable == reason:
                 self._door.unavailable = None

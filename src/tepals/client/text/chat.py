@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from tepals.client.text.completion import Completer, Task
@@ -56,11 +57,12 @@ class Chat:
             continuing=not can_chat(tokenizer),
         )
         answer, times = "", []
-        for piece in self._completer.run(task, self._session):
-            times.append(time.perf_counter())
-            self._known += [] if piece.token is None else [piece.token]
-            answer += piece.text
-            on_text(piece.text)
+        with closing(self._completer.run(task, self._session)) as pieces:
+            for piece in pieces:
+                times.append(time.perf_counter())
+                self._known += [] if piece.token is None else [piece.token]
+                answer += piece.text
+                on_text(piece.text)
         self.turns = [*turns, {"role": "assistant", "content": answer}]
         rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
         return Reply(answer, len(times), times[0] - began, rate, self._session.route, piece.finish == "length")

@@ -1,6 +1,6 @@
 """Continues a prompt, a token at a time, until something stops it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, cast
 
@@ -8,6 +8,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tepals.client.cache import RemoteCache
+from tepals.client.drafting import Drafting, looking_ahead
 from tepals.client.session import InferenceSession
 from tepals.client.text.prompts import takes_images
 from tepals.client.text.sampling import Sampler, Sampling
@@ -58,8 +59,8 @@ class Piece:
 
 
 class Completer:
-    def __init__(self, model: Any, tokenizer: Any, processor: Any = None) -> None:
-        self.model, self.tokenizer, self.processor = model, tokenizer, processor
+    def __init__(self, model: Any, tokenizer: Any, processor: Any = None, drafting: Drafting | None = None) -> None:
+        self.model, self.tokenizer, self.processor, self._drafting = model, tokenizer, processor, drafting
         self.sees_images = takes_images(model.config)
         self.limit: int = model.config.max_position_embeddings
         own = model.generation_config.eos_token_id
@@ -67,7 +68,7 @@ class Completer:
             {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
         )
 
-    def run(self, task: Task, session: InferenceSession) -> Iterator[Piece]:
+    def run(self, task: Task, session: InferenceSession) -> Generator[Piece]:
         """The session may already hold the start of the prompt."""
         logits = None
         if task.prompt_offsets is not None:
@@ -76,12 +77,23 @@ class Completer:
         if task.max_tokens == 0:
             yield Piece(token=None, finish="length")
             return
-        sampler, cutter = Sampler(task.sampling, task.prompt), Cutter(task.stop)
+        sampler, cache, end = (
+            Sampler(task.sampling, task.prompt),
+            RemoteCache(session),
+            len(task.prompt) + task.max_tokens - 1,
+        )
+        with looking_ahead(self.model, cache, self._drafting, task.prompt, sampler.dice, end):
+            yield from self._continue(task, cache, sampler, logits)
+
+    def _continue(
+        self, task: Task, cache: RemoteCache, sampler: Sampler, logits: torch.Tensor | None
+    ) -> Iterator[Piece]:
+        cutter = Cutter(task.stop)
         detokenizer = Detokenizer(self.tokenizer, continuing=task.continuing, spelled={*task.spelled, *task.stop})
-        unfed, offset = task.prompt[session.position :], 0
+        unfed, offset = task.prompt[cache.session.position :], 0
         for count in range(1, task.max_tokens + 1):
             if unfed or logits is None:
-                logits = self._logits(unfed, session, 1, **self._seen(task.media if count == 1 else {}))[0]
+                logits = self._logits(unfed, cache, 1, **self._seen(task.media if count == 1 else {}))[0]
             token = sampler.choose(logits, task.constraint.allowed() if task.constraint else None)
             scores = [] if task.top_logprobs is None else [_score(logits, token, offset, task.top_logprobs)]
             ended = token in self.end_tokens
@@ -108,8 +120,8 @@ class Completer:
         return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=cast(Any, features))}}
 
     @torch.no_grad()
-    def _logits(self, tokens: Sequence[int], session: InferenceSession, keep: int, **media: Any) -> torch.Tensor:
-        output = self.model(input_ids=torch.tensor([tokens]), cache=RemoteCache(session), logits_to_keep=keep, **media)
+    def _logits(self, tokens: Sequence[int], cache: RemoteCache, keep: int, **media: Any) -> torch.Tensor:
+        output = self.model(input_ids=torch.tensor([tokens]), cache=cache, logits_to_keep=keep, **media)
         return torch.as_tensor(output.logits[0, -keep:])
 
     def _score_prompt(
@@ -118,7 +130,7 @@ class Completer:
         scores, before = list[Score](), None
         for start in range(0, len(task.prompt), _SCORED_AT_ONCE):
             tokens = task.prompt[start : start + _SCORED_AT_ONCE]
-            for token, logits in zip(tokens, self._logits(tokens, session, keep=len(tokens)), strict=True):
+            for token, logits in zip(tokens, self._logits(tokens, RemoteCache(session), keep=len(tokens)), strict=True):
                 offset = offsets[len(scores)]
                 scores.append(
                     Score(token, offset) if before is None else _score(before, token, offset, task.top_logprobs or 0)

@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-_USUAL_TOP_K = 50  # transformers', for a config that samples and names none
+from tepals.client.guessing import USUAL_TOP_K, Dice
+
 _LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow, and sampling is as good as greedy
 
 
@@ -31,7 +32,7 @@ class Sampling:
             *(["temperature", "top_k", "top_p", "min_p"] * bool(generation_config.do_sample)),
         ]
         given = {name: value for name in names if (value := getattr(generation_config, name, None)) is not None}
-        usual: dict[str, Any] = {"top_k": _USUAL_TOP_K} if generation_config.do_sample else {"temperature": 0.0}
+        usual: dict[str, Any] = {"top_k": USUAL_TOP_K} if generation_config.do_sample else {"temperature": 0.0}
         return cls(**usual | given)
 
 
@@ -50,6 +51,12 @@ class Sampler:
             *([TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []),
             *([MinPLogitsWarper(sampling.min_p)] if sampling.min_p > 0 else []),
         ]
+
+    @property
+    def dice(self) -> Dice | None:
+        if (how := self._sampling).temperature < _LEAST_TEMPERATURE:
+            return None
+        return Dice(generator=self._generator, temperature=how.temperature, top_k=max(0, how.top_k), top_p=how.top_p)
 
     def choose(self, logits: torch.Tensor, allowed: torch.Tensor | None = None) -> int:
         scores = self._adjusted(logits.to(torch.float32, copy=True))

@@ -1,0 +1,50 @@
+"""When to repeat a server's work, and when two results differ by more than their precisions explain."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from random import Random
+
+# How far a token's output may lie from the exact one, as a share of the larger of its norms before and after the
+# span. benchmarks/audits.py measures the distances for each pair; these are about three times the usual ones.
+TOLERANCES = {"float64": 0.0, "float32": 5e-4, "float16": 0.01, "bfloat16": 0.04, "int8": 0.12, "nf4": 0.6}
+
+_MOST_EVIDENCE_A_TOKEN, _ENOUGH_EVIDENCE = 2.0, 6.0
+
+
+def tolerance(precisions: Iterable[str]) -> float:
+    """For a result that has been through all of these. One from a later release is taken to be the coarsest."""
+    return sum(TOLERANCES.get(name, max(TOLERANCES.values())) for name in set(precisions))
+
+
+def sessions_until_audit(rate: float, rng: Random) -> float:
+    """The gaps average 1 / rate and cannot be foreseen, but none is more than twice that."""
+    return 1 + rng.uniform(0, 2 / rate - 2)
+
+
+@dataclass
+class Tally:
+    """Evidence that two servers disagree. It grows with each token out of tolerance, and shrinks with the rest."""
+
+    tolerance: float
+    forgiving: bool  # of single tokens: rounding can send one to another expert, or strike it unusually hard
+    evidence: float = 0.0
+    since: int | None = None  # the position at which the evidence began
+
+    def add(self, position: int, distance: float) -> None:
+        if self.disagrees:
+            return
+        excess = distance / self.tolerance - 1
+        if excess > 0 and not self.forgiving:
+            self.evidence = _ENOUGH_EVIDENCE
+        else:
+            self.evidence = max(0.0, self.evidence + min(excess, _MOST_EVIDENCE_A_TOKEN))
+        self.since = None if not self.evidence else position if self.since is None else min(self.since, position)
+
+    @property
+    def disagrees(self) -> bool:
+        return self.evidence >= _ENOUGH_EVIDENCE
+
+    @classmethod
+    def between(cls, ours: Iterable[str], theirs: Iterable[str], has_experts: bool) -> "Tally":
+        total = tolerance(ours) + tolerance(theirs)
+        return cls(total, has_experts or total > 2 * TOLERANCES["float32"])

@@ -1,0 +1,100 @@
+"""Drafts from the text itself, and how many drafts of any kind are worth sending."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+MAX_AHEAD = 48  # tokens; a sliding cache can go back further than this
+MAX_WINDOW = 8  # tokens, in a window that follows another
+
+MODEL = 0  # the source of a draft: a model, or else the length of the match that prompt lookup found
+_PRIOR_ODDS = {MODEL: 0.75, 8: 0.85, 4: 0.6, 2: 0.35, 1: 0.15}
+_PRIOR_WEIGHT = 2.0  # in drafts
+_FADING = 0.985  # for each token, so that a source that did badly is tried again some day
+_ROW_SHARE = 0.2  # what one more token adds to the computing of a pass
+_MARGIN = 1.15  # drafts must promise this much more than they cost, as both figures are estimates
+_SMOOTHING = 0.2
+
+
+class Lookup:
+    """Guesses that a text goes on as it did when it last ended alike."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self.tokens: list[int] = []
+        self._followers: dict[tuple[int, ...], int] = {}
+        for token in tokens:
+            self.append(token)
+
+    def append(self, token: int) -> None:
+        for length in filter(None, _PRIOR_ODDS):
+            if len(self.tokens) >= length:
+                self._followers[tuple(self.tokens[-length:])] = token
+        self.tokens.append(token)
+
+    def propose(self, drafts: Sequence[int]) -> tuple[int, int] | None:
+        """The length of the match, and the token that should follow the text and `drafts`."""
+        ending = (*self.tokens[-max(_PRIOR_ODDS) :], *drafts)
+        for length in filter(None, _PRIOR_ODDS):
+            if len(ending) >= length and (token := self._followers.get(ending[-length:])) is not None:
+                return length, token
+        return None
+
+
+@dataclass
+class Pace:
+    """What has lately been seen of a route and of drafts. Times are in seconds."""
+
+    travel: float = 0.0  # of a step, on links
+    compute: float | None = None  # the rest of a lone token's trip, with any queues. So it grows with load
+    _record: dict[int, tuple[float, float]] = field(default_factory=dict)  # by source: hits and tries
+
+    def note_trip(self, seconds: float, travel: float, tokens: int) -> None:
+        compute = max(seconds - travel, 0.05 * seconds) / (1 + _ROW_SHARE * (tokens - 1))
+        if self.compute is not None:  # a failover is no sign of how long the next trip will take
+            compute = self.compute + _SMOOTHING * (min(compute, 3 * self.compute) - self.compute)
+        self.travel, self.compute = travel, compute
+
+    def note_token(self, outcomes: dict[int, bool]) -> None:
+        """For each source that had a draft of this token, whether it was right."""
+        record = {source: (hits * _FADING, tries * _FADING) for source, (hits, tries) in self._record.items()}
+        for source, hit in outcomes.items():
+            hits, tries = record.get(source, (0.0, 0.0))
+            record[source] = hits + hit, tries + 1
+        self._record = record
+
+    def odds(self, source: int) -> float:
+        hits, tries = self._record.get(source, (0.0, 0.0))
+        return (hits + _PRIOR_WEIGHT * _PRIOR_ODDS[source]) / (tries + _PRIOR_WEIGHT)
+
+    @property
+    def _computing(self) -> float:
+        return _ROW_SHARE * self.travel if self.compute is None else self.compute
+
+    @property
+    def trip(self) -> float:
+        return self.travel + self._computing
+
+    @property
+    def is_far(self) -> bool:
+        """Whether servers are mostly idle during a trip, so that more windows can follow the first."""
+        return self.travel > self._computing
+
+    @property
+    def gathering_seconds(self) -> float:
+        """How long drafts are gathered for a window that follows another."""
+        return min(max(self._computing, self.trip / 6), self.trip / 3)
+
+    def holds_up_for(self, chances: Sequence[float], spent: float, seconds: float) -> bool:
+        """Whether a known token should wait for one more draft, which takes `seconds` to make.
+
+        `chances` are, for each of its drafts and then this one, the odds that all so far are right.
+        """
+        if self.is_far and seconds > self._computing / 4:
+            return False  # it can follow in a window of its own
+        row = _ROW_SHARE * self._computing
+        rate = (1 + sum(chances[:-1])) / max(self.trip + spent + row * (len(chances) - 1), 1e-9)
+        return self.trip > 0 and chances[-1] > _MARGIN * rate * (seconds + row)
+
+    def follows_with(self, chance: float, seconds: float, opens_window: bool) -> bool:
+        """Whether to make a draft while earlier windows are under way. If it is right, it saves a trip."""
+        cost = seconds + self._computing * (1 if opens_window else _ROW_SHARE)
+        return self.is_far and seconds < self.trip / 2 and chance * self.trip > cost

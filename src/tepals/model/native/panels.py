@@ -1,0 +1,88 @@
+"""A matrix in the layout of matrix.h."""
+
+import mmap
+import threading
+from contextlib import suppress
+from ctypes import CDLL, byref
+from typing import Self
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from tepals.model import native
+
+_ARENA_BYTES = 16 << 20
+
+
+class _Arena:
+    """Hands out memory in huge pages, which a processor reads faster. They are freed with the last tensor in them."""
+
+    def __init__(self) -> None:
+        self._rest, self._lock = torch.empty(0, dtype=torch.uint8), threading.Lock()
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        if nbytes >= _ARENA_BYTES // 2:
+            return _huge(nbytes)
+        with self._lock:
+            if nbytes > len(self._rest):
+                self._rest = _huge(_ARENA_BYTES)
+            # A view would take the whole arena along into a copy or a pickle.
+            taken, self._rest = from_dlpack(self._rest[:nbytes]), self._rest[nbytes:]
+        return taken
+
+
+def _huge(nbytes: int) -> torch.Tensor:
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+_ARENA = _Arena()
+
+
+def _library() -> CDLL:
+    if (library := native.library()) is None:
+        raise RuntimeError("there is no native kernel")
+    return library
+
+
+class Panels:
+    def __init__(self, outputs: int, inputs: int, bias: torch.Tensor | None, *, lasting: bool) -> None:
+        self.shape, self._bias = (outputs, inputs), None if bias is None else bias.detach().float().contiguous()
+        lanes = _library().tepals_lanes()
+        nbytes = -(-outputs // (2 * lanes)) * inputs * lanes * 4
+        memory = _ARENA.take(nbytes) if lasting else torch.empty(nbytes, dtype=torch.uint8)
+        self._pairs = memory.view(torch.bfloat16).view(-1, inputs, lanes, 2)
+
+    @classmethod
+    def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> Self:
+        weight = weight.float().contiguous()
+        if not _library().tepals_fits_bfloat16(weight.data_ptr(), weight.numel()):
+            raise OverflowError("a weight has more digits than bfloat16")
+        panels = cls(len(weight), weight.shape[1], bias, lasting=True)
+        _library().tepals_pack(byref(panels.matrix), weight.data_ptr())
+        return panels
+
+    @property
+    def matrix(self) -> native.Matrix:
+        """It is made anew, as a copy of this object has other addresses."""
+        return native.Matrix(self._pairs.data_ptr(), None if self._bias is None else self._bias.data_ptr(), *self.shape)
+
+    def transposed(self) -> "Panels":
+        turned = Panels(self.shape[1], self.shape[0], None, lasting=False)
+        _library().tepals_transpose(byref(self.matrix), byref(turned.matrix))
+        return turned
+
+    def dense(self) -> torch.Tensor:
+        return self._pairs.permute(0, 3, 2, 1).flatten(0, 2)[: self.shape[0]]
+
+    def multiply(self, states: torch.Tensor) -> torch.Tensor:
+        outputs, inputs = self.shape
+        if states.shape[-1] != inputs or not states.is_cpu:
+            raise RuntimeError(f"a matrix on the CPU with {inputs} inputs was given {states.shape} on {states.device}")
+        rows = states.float().contiguous()
+        product = rows.new_empty(*rows.shape[:-1], outputs)
+        work = rows.data_ptr(), rows.numel() // inputs, product.data_ptr(), torch.get_num_threads()
+        _library().tepals_multiply(byref(self.matrix), *work)
+        return product.to(states.dtype)
