@@ -21,7 +21,7 @@ words = ["river", "green apple", "good morning", "stone", "the old house", "wind
 batch = tokenizer([f"{word}: {word.upper()}!" for word in words], padding=True, return_tensors="pt")
 labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
 
-optimizer = torch.optim.AdamW(model.parameters(), lr=2e-2)
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 for step in range(args.steps):
     loss = model(**batch, labels=labels).loss
     loss.backward()

@@ -195,8 +195,9 @@ class Swarm:
         return peer
 
     def client(self, model, kind="AutoDistributedModelForCausalLM", **options):
+        """It audits only if told to, as that happens at random."""
         peers = options.pop("initial_peers") if "initial_peers" in options else [self.address]
-        client = getattr(tepals, kind).from_pretrained(model, initial_peers=peers, **options)
+        client = getattr(tepals, kind).from_pretrained(model, initial_peers=peers, **{"audit_rate": 0} | options)
         self.managers.append(client.remote_blocks.sequence_manager)
         return client
 

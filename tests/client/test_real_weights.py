@@ -8,7 +8,7 @@ from tepals.client.text.chat import Chat
 from tepals.client.text.completion import Completer
 from tepals.client.text.sampling import Sampling
 from tepals.model.checkpoint import Checkpoint
-from tepals.model.kernels import KernelLinear, Packed16
+from tepals.model.kernels import KernelLinear, Native, Packed16
 from tests.models import GPT2, SMOL, assert_close, assert_same, exactly, local_model
 from tests.swarm import Swarm
 
@@ -52,7 +52,7 @@ def test_the_head_and_embeddings_take_no_more_than_one_plain_table(real):
     held = {tensor.data_ptr(): tensor.nbytes for tensor in [*remote.parameters(), *remote.buffers()]}
     head = remote.lm_head
     if isinstance(head, KernelLinear):
-        held["head"] = head.weight.numel() * (2 if isinstance(head.kernel, Packed16) else 4)
+        held["head"] = head.weight.numel() * (2 if isinstance(head.kernel, Packed16 | Native) else 4)
     plain = sum(p.nbytes for name, p in local.named_parameters() if ".layers." not in name and ".h." not in name)
     assert sum(held.values()) <= plain + 1024  # rotary frequencies
     assert torch.equal(remote.get_input_embeddings().weight, local.get_input_embeddings().weight)

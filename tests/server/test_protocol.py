@@ -58,7 +58,7 @@ BAD_STEPS = {
     "no hidden states": Frame(Step(KEY, 0, 0)),
     "257 rows": step(states(limits.MAX_ROWS + 1, 1)),
     "do not fit a cache": step(states(200, 100)),
-    "ahead": step(states(1, 1), number=limits.STEP_WINDOW),
+    "ahead": step(states(1, 1), number=limits.MAX_STEPS_AHEAD),
     "mask": step(states(1, 2), mask=torch.ones(1, 3, dtype=torch.uint8)),
     "position_ids": step(states(1, 1), position_ids=torch.tensor([[10**12]])),
     "Prompts": step(states(1, 2), prompts=states(3, 1, 1)),

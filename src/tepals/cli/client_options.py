@@ -64,7 +64,7 @@ def routing(args: argparse.Namespace) -> dict[str, Any]:
 @contextmanager
 def joined(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Completer"]:
     from tepals.client.auto import AutoDistributedModelForCausalLM
-    from tepals.client.drafting import Drafting, check_vocabulary
+    from tepals.client.drafting import NO_DRAFTS, Drafting, check_vocabulary
     from tepals.client.text.completion import Completer
     from tepals.client.text.prompts import load_processor, load_tokenizer
     from tepals.model.checkpoint import Checkpoint
@@ -79,7 +79,7 @@ def joined(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Comp
         )
         if drafter is not None:
             check_vocabulary(drafter, model.config)
-        drafting = Drafting(drafter) if drafter or not args.no_prompt_lookup else None
+        drafting = Drafting(drafter) if drafter or not args.no_prompt_lookup else NO_DRAFTS
         yield Completer(model, tokenizer, load_processor(checkpoint, tokenizer), drafting)
     finally:
         model.remote_blocks.sequence_manager.shutdown()

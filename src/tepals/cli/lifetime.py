@@ -6,6 +6,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+import uvloop
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -20,5 +22,5 @@ def run_until_stopped(work: Coroutine[Any, Any, None], drain: Callable[[], bool]
         with suppress(asyncio.CancelledError):
             await task
 
-    asyncio.run(supervise())
+    uvloop.run(supervise())
     return 0

@@ -8,6 +8,8 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import uvloop
+
 from tepals.client.config import ClientConfig
 from tepals.client.prefixes import Prefixes
 from tepals.client.view import SwarmView
@@ -33,7 +35,7 @@ class Connection:
     def __init__(self, node_config: NodeConfig, model: str, settings: Callable[[], ClientConfig]) -> None:
         self._node_config, self._model, self._settings = node_config, model, settings
         self._pid = os.getpid()
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._stop = asyncio.Event()
         self.prefixes = Prefixes()
         self._joined = Future[None]()

@@ -110,7 +110,10 @@ class RemoteDecoder(Trainable):
         layers = one_for_all(remote_layers, self.layer_labels, self.layer_results)
         twin = with_layers(self, self.layers_path, layers)  # type: ignore[arg-type]
         if not (prompt.length or by_block):
-            return twin.forward(**kwargs)
+            result = twin.forward(**kwargs)
+            if cache.lookahead is not None and (logits := getattr(result, "logits", None)) is not None:
+                cache.lookahead.anticipate(logits)
+            return result
         decoder = parent_of(twin, self.layers_path)
         stock = decoder.forward
 
@@ -129,12 +132,15 @@ class RemoteDecoder(Trainable):
     @torch.no_grad()
     def embed_tokens_at(self, tokens: Sequence[int], position: int) -> torch.Tensor:
         """What the first block would be fed. The stock forward runs that far, with whatever it does on the way."""
+        ids = torch.tensor([tokens], device=self.base_model.device)
+        if traits_of(self.config).fusable:  # Llama's layout does nothing on the way
+            return torch.as_tensor(self.base_model.embed_tokens(ids))
 
         def stop(hidden: torch.Tensor) -> NoReturn:
             raise _ReachedError(hidden)
 
         twin = with_layers(self, self.layers_path, one_for_all(stop, self.layer_labels, 0))  # type: ignore[arg-type]
-        ids, cache = torch.tensor([tokens], device=self.base_model.device), CountingCache(lambda: position)
+        cache = CountingCache(lambda: position)
         try:
             twin.forward(input_ids=ids, position_ids=torch.ones_like(ids).cumsum(1) + (position - 1), cache=cache)
         except _ReachedError as reached:

@@ -55,7 +55,7 @@ class RemoteGeneration(RemoteDecoder):
 
         def run(ids: torch.Tensor | None, cache: Any) -> Any:
             # Anything else that calls the model meanwhile, as guidance does, must not step this session.
-            text = ids[0].tolist() if drafting and ids is not None and len(ids) else []
+            text = ids[0].tolist() if drafting.most and ids is not None and len(ids) else []
             with (
                 self.use_session(None),
                 looking_ahead(self, cache, drafting, text, _dice(setting), _end(setting, cache, ids)),

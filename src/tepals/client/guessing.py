@@ -49,11 +49,15 @@ class Guesser:
             0,
         )  # a copy of the real one, and the text's length after its draws
 
-    def append(self, token: int, guessed: tuple[int, int] | None) -> None:
-        """Takes the real token, and the source and token of any draft of it. Lookup is scored even when unused."""
-        guesses = filter(None, (self._lookup.propose(()), guessed))
+    def append(self, token: int, guessed: Sequence[tuple[int, int]]) -> None:
+        """Takes the real token, and the source and token of each draft of it. Lookup is scored even when unused."""
+        guesses = filter(None, (self._lookup.propose(()), *guessed))
         self._pace.note_token({source: guess == token for source, guess in guesses})
         self._lookup.append(token)
+
+    def likeliest(self, logits: torch.Tensor) -> int | None:
+        """None if tokens are sampled: foreseeing the draw would take as long as the draw."""
+        return int(logits[0, -1].max(0).indices) if self._dice is None else None
 
     def restart(self) -> None:
         if self._dice is not None:

@@ -32,6 +32,7 @@ from tepals.core.messages import (
     Target,
 )
 from tepals.core.routing import RemoteSpan
+from tepals.model.codec import as_dtype
 from tepals.model.compression import expand
 from tepals.model.inputs import is_finite
 from tepals.net.dialer import ServerLink
@@ -206,7 +207,7 @@ class Hop:
         fits = (
             hidden.shape == (rows, length if keep is None else min(keep, length), width) and hidden.is_floating_point()
         )
-        if not fits or not is_finite(hidden := hidden.to(chunk.inputs.hidden.dtype)):
+        if not fits or not is_finite(hidden := as_dtype(hidden, chunk.inputs.hidden.dtype)):
             self.fail(Fault.FAILED, "it sent an output that is misshapen or not finite")
             return
         if self.witness is not None:

@@ -21,7 +21,7 @@ from tepals.client.ring import Errand
 from tepals.client.session import InferenceSession
 from tepals.core.errors import InvalidRequestError, PrecisionError
 from tepals.core.limits import STEP_WINDOW
-from tepals.core.speculation import MAX_AHEAD, MAX_WINDOW, Pace
+from tepals.core.speculation import LOGITS, MAX_AHEAD, MAX_WINDOW, Pace
 from tepals.model.drafter import Drafter
 from tepals.model.families import short_rope_limit
 from tepals.model.inputs import Inputs
@@ -53,7 +53,7 @@ def speculator_of(manager: RemoteSequenceManager) -> Speculator:
 @dataclass
 class _Guess:
     token: int
-    source: int | None  # None for a token that is known
+    source: int | None  # None for the token that a window begins with, when nothing was ahead
     odds: float
     errand: Errand | None = None  # None until it is sent
     hidden: torch.Tensor | None = None
@@ -70,6 +70,8 @@ class Lookahead:
         self._end = min(end, session.max_length or end, short_rope_limit(config) or config.max_position_embeddings)
         self._most, self._ahead = min(most, MAX_AHEAD), deque[_Guess]()
         self._expected: int | None = None  # the position of the next call, if it continues the last
+        self._known = 0  # 1 while the first of those ahead is the token of a call, and so no longer a guess
+        self._likeliest: tuple[int, float] | None = None  # by the latest logits, and when they were returned
         self._gathering_since = 0.0
 
     def step(self, token: int | None, hidden: torch.Tensor) -> torch.Tensor | None:
@@ -79,20 +81,35 @@ class Lookahead:
         if token is None or expected != session.position or not session.is_plain or session.position >= self._end:
             self._drop()
             return None
-        first = ahead[0] if ahead else None
-        self._guesser.append(token, None if first is None or first.source is None else (first.source, first.token))
+        guessed = [(ahead[0].source, ahead[0].token)] if ahead and ahead[0].source is not None else []
+        if (likeliest := self._likeliest) is not None:
+            guessed.append((LOGITS, likeliest[0]))
+            self._pace.note_choosing(time.perf_counter() - likeliest[1])
+        self._guesser.append(token, guessed)
+        self._likeliest, self._known = None, 1
         try:
-            if first is None or first.token != token:
+            if not ahead or ahead[0].token != token:
                 self._restart(token, hidden)
-            elif first.hidden is None:
+            elif ahead[0].hidden is None:
                 self._send(hidden)
-            elif not torch.allclose(first.hidden, hidden.cpu(), atol=1e-6):
+            elif not _is_same(ahead[0].hidden, hidden.cpu()):
                 self._restart(token, hidden)
             return self._output()
         except (InvalidRequestError, PrecisionError):  # perhaps only the drafts were too many, or overflowed
             self._drop()
             self._end = 0
             return None
+
+    def anticipate(self, logits: torch.Tensor) -> None:
+        """Sends the likeliest token at once, so that the time which the caller takes to choose is hidden too."""
+        session, self._known = self._session, 0
+        if session.position != self._expected or session.position >= self._end or not session.is_plain:
+            return
+        if (token := self._guesser.likeliest(logits)) is None:
+            return
+        if self._pace.anticipates and not (self._ahead and self._ahead[0].token == token):
+            self._restart(token, None)
+        self._likeliest = token, time.perf_counter()
 
     def close(self) -> None:
         self._drop()
@@ -103,7 +120,7 @@ class Lookahead:
             self._session.drop_ahead()
         self._ahead.clear()
 
-    def _restart(self, token: int, hidden: torch.Tensor) -> None:
+    def _restart(self, token: int, hidden: torch.Tensor | None) -> None:
         self._drop()
         self._guesser.restart()
         self._ahead.append(_Guess(token, None, 1.0))
@@ -147,15 +164,14 @@ class Lookahead:
 
     def _catch_up(self, wanted: bool) -> bool:
         """The drafter reads the prompt only if its drafts would then be used."""
-        offers = (offer for offer in self._guesser.offer(()) if offer.token is None)
+        offers = (offer for offer in self._guesser.offer(()) if offer.token is None and self._most)
         wanted = wanted or any(self._pace.holds_up_for([offer.odds], 0.0, offer.seconds) for offer in offers)
         if wanted := wanted and self._guesser.is_behind(self._drafts()):
             self._guesser.catch_up(self._drafts())
         return wanted
 
     def _drafts(self) -> list[int]:
-        """The first of those ahead is the token of this call, and so is known."""
-        return [guess.token for guess in itertools.islice(self._ahead, 1, None)]
+        return [guess.token for guess in itertools.islice(self._ahead, self._known, None)]
 
     def _best(self, is_worth: Callable[[list[float], float], bool]) -> Offer | None:
         if len(self._ahead) > self._most or self._session.position + len(self._ahead) >= self._end:
@@ -180,3 +196,8 @@ class Lookahead:
         errand = self._session.send_ahead(Inputs(hidden), skipped)
         for place, guess in enumerate(unsent):
             guess.errand, guess.place, guess.hidden = errand, place, hidden[:, place : place + 1]
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A projection of the embeddings may round otherwise in a longer window."""
+    return torch.equal(a, b) or torch.allclose(a, b, atol=1e-6)

@@ -1,6 +1,6 @@
 """Sends whole sequences forward and back through the swarm, in micro-batches that are all on their way at once.
 
-Servers keep nothing between passes. The client keeps what entered each span, so a lost server costs only its span.
+Servers need keep nothing between passes. The client keeps what entered each span, so a lost server costs only its span.
 """
 
 import asyncio
@@ -92,7 +92,8 @@ class Passes:
         return await _together(map(run, batches))
 
     async def backward(self, batches: Iterable[MicroBatch], gradient: torch.Tensor, sums: Gradients) -> None:
-        await _together(self._go_back(batch, gradient[batch.rows], sums) for batch in batches)
+        """The last go first, as servers may still have their activations."""
+        await _together(self._go_back(batch, gradient[batch.rows], sums) for batch in reversed(list(batches)))
 
     def _planner(self, batch: MicroBatch) -> Planner:
         attempts = Attempts(self._settings, time.monotonic())

@@ -152,9 +152,11 @@ class Scheduler(Generic[Payload]):
         """Hands out pages, best claim first, then fills a pass. Evicted and invalid sessions are closed."""
         turn = Turn[Payload]()
         crowded, waiting = False, [each for each in self._with_work() if each.jobs[each.next_number].copies is None]
-        claims = (session.claim(now) for session in self.sessions.values())
-        ranks = self._shares.rank(claims, self.ledger.total, now) if waiting else {}
-        for session in sorted(waiting, key=lambda session: ranks[session.key]):
+        ranks: Mapping[bytes, Rank] = {}
+        if not self._has_plenty_for([session.jobs[session.next_number] for session in waiting]):
+            ranks = self._shares.rank((each.claim(now) for each in self.sessions.values()), self.ledger.total, now)
+            waiting.sort(key=lambda session: ranks[session.key])
+        for session in waiting:
             job = session.jobs[session.next_number]
             if session.key not in self.sessions:
                 continue
@@ -169,7 +171,7 @@ class Scheduler(Generic[Payload]):
                 turn.invalid.append((session, str(error)))
                 continue
             # A newcomer does not overtake an older session that waits, which would only evict it again.
-            if (session.length or not crowded) and self._make_room(session, job, ranks, now, turn):
+            if (session.length or not crowded) and (not ranks or self._make_room(session, job, ranks, now, turn)):
                 job.copies, *near = (
                     ledger.extend(table, job.position - start, job.end - start)
                     for ledger, table, start in self._holdings(session)
@@ -204,6 +206,12 @@ class Scheduler(Generic[Payload]):
         """Each ledger, the session's pages in it, and the position at which they start."""
         near = [(self.window.ledger, session.near_table, session.near_start)] if self.window else []
         return [(self.ledger, session.table, -(self.state_tokens or 0)), *near]
+
+    def _has_plenty_for(self, jobs: list[Job[Payload]]) -> bool:
+        """A quick test, which spares most turns from weighing claims."""
+        if self.state_tokens is not None or self.window:
+            return not jobs
+        return sum(job.rows * (pages_for(job.length) + 1) for job in jobs) <= self.ledger.free
 
     def _with_work(self) -> list[Session[Payload]]:
         return [session for session in self.sessions.values() if session.next_number in session.jobs]

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 MAX_AHEAD = 48  # tokens; a sliding cache can go back further than this
 MAX_WINDOW = 8  # tokens, in a window that follows another
 
-MODEL = 0  # the source of a draft: a model, or else the length of the match that prompt lookup found
-_PRIOR_ODDS = {MODEL: 0.75, 8: 0.85, 4: 0.6, 2: 0.35, 1: 0.15}
+# The source of a draft: the real logits, a small model, or else the length of the match that prompt lookup found.
+LOGITS, MODEL = -1, 0
+_MATCHES = (8, 4, 2, 1)
+_PRIOR_ODDS = {LOGITS: 0.97, MODEL: 0.75, 8: 0.85, 4: 0.6, 2: 0.35, 1: 0.15}
 _PRIOR_WEIGHT = 2.0  # in drafts
 _FADING = 0.985  # for each token, so that a source that did badly is tried again some day
 _ROW_SHARE = 0.2  # what one more token adds to the computing of a pass
@@ -25,15 +27,15 @@ class Lookup:
             self.append(token)
 
     def append(self, token: int) -> None:
-        for length in filter(None, _PRIOR_ODDS):
+        for length in _MATCHES:
             if len(self.tokens) >= length:
                 self._followers[tuple(self.tokens[-length:])] = token
         self.tokens.append(token)
 
     def propose(self, drafts: Sequence[int]) -> tuple[int, int] | None:
         """The length of the match, and the token that should follow the text and `drafts`."""
-        ending = (*self.tokens[-max(_PRIOR_ODDS) :], *drafts)
-        for length in filter(None, _PRIOR_ODDS):
+        ending = (*self.tokens[-_MATCHES[0] :], *drafts)
+        for length in _MATCHES:
             if len(ending) >= length and (token := self._followers.get(ending[-length:])) is not None:
                 return length, token
         return None
@@ -45,6 +47,7 @@ class Pace:
 
     travel: float = 0.0  # of a step, on links
     compute: float | None = None  # the rest of a lone token's trip, with any queues. So it grows with load
+    choosing: float = 0.0  # between the logits and the next call
     _record: dict[int, tuple[float, float]] = field(default_factory=dict)  # by source: hits and tries
 
     def note_trip(self, seconds: float, travel: float, tokens: int) -> None:
@@ -52,6 +55,14 @@ class Pace:
         if self.compute is not None:  # a failover is no sign of how long the next trip will take
             compute = self.compute + _SMOOTHING * (min(compute, 3 * self.compute) - self.compute)
         self.travel, self.compute = travel, compute
+
+    def note_choosing(self, seconds: float) -> None:
+        self.choosing += _SMOOTHING * (min(seconds, self.trip) - self.choosing)
+
+    @property
+    def anticipates(self) -> bool:
+        """Whether to send the likeliest token while the caller is still choosing."""
+        return self.odds(LOGITS) * self.choosing > (1 - self.odds(LOGITS)) * self._computing
 
     def note_token(self, outcomes: dict[int, bool]) -> None:
         """For each source that had a draft of this token, whether it was right."""

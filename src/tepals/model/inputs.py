@@ -11,7 +11,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import RawTensor
 from tepals.core.limits import MAX_ROWS
-from tepals.model.codec import decode, encode
+from tepals.model.codec import decode, encode, small_bytes
 from tepals.model.compression import compress, expand
 
 TOKEN_MARKS = ("mask", "position_ids", "far")  # they are the same for every block
@@ -19,7 +19,10 @@ _NAMES = ("hidden", "prompts", *TOKEN_MARKS)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """The sum is a quick test. It can overflow when no element does, so a failure is checked again."""
+    """Both quick tests can also fail for values that are merely huge, so a failure is checked again."""
+    if tensor.dtype == torch.float32 and (data := small_bytes(tensor)) is not None:
+        exponents = data[3::4]  # the sign, and all but the last bit of the exponent
+        return (0x7F not in exponents and 0xFF not in exponents) or bool(tensor.isfinite().all())
     return math.isfinite(tensor.detach().sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
 
 

@@ -114,7 +114,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, kernel: Kernel) -> torch.Tensor:
         ctx.kernel = kernel
-        return kernel(states)
+        return kernel(states).detach()  # not a view, which autograd would not let a layer change in place
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -141,7 +141,7 @@ class KernelLinear(nn.Module):
         if states.ndim < 2:  # some kernels refuse a vector
             return self.forward(states[None])[0]
         if states.requires_grad and torch.is_grad_enabled():
-            return torch.as_tensor(_Product.apply(states, self.kernel)).clone()  # type: ignore[no-untyped-call]
+            return torch.as_tensor(_Product.apply(states, self.kernel))  # type: ignore[no-untyped-call]
         return self.kernel(states)
 
     def extra_repr(self) -> str:

@@ -13,6 +13,7 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.pages import near_tokens, pages_for
 from tepals.core.text import one_line
 from tepals.model.cache import Near, PagePool
+from tepals.model.codec import as_dtype
 from tepals.model.families import Family, sliding_blocks
 from tepals.model.fused import FusedBlocks
 from tepals.model.graphs import GraphedStep, cuda_capture
@@ -108,17 +109,20 @@ class Span:
             for name in set(held) - set(map(str, blocks)):
                 del held[name]
 
-    @torch.inference_mode()
     def run(self, segments: Sequence[Segment], blocks: Blocks) -> list[torch.Tensor]:
         """One pass. Each output is on the CPU, in the dtype of its input."""
+        with torch.inference_mode():
+            outputs = self._captured.run(segments, blocks) if self._captured else None
+            outputs = outputs or self._run_uncaptured(segments, blocks)
+        return [
+            as_dtype(output, segment.inputs.hidden.dtype) for segment, output in zip(segments, outputs, strict=True)
+        ]
+
+    def _run_uncaptured(self, segments: Sequence[Segment], blocks: Blocks) -> list[torch.Tensor]:
         if self.family.cache != "paged" and isinstance(self.stack, StockBlocks):
             how = blocks, self.settings.devices[0], self.settings.dtype, self.family.cache == "stepwise"
-            outputs: Sequence[torch.Tensor] = [run_alone(self.stack, segment, *how).cpu() for segment in segments]
-        else:
-            outputs = (
-                (self._captured and self._captured.run(segments, blocks)) or self._run_packed(segments, blocks, True)
-            )
-        return [output.to(segment.inputs.hidden.dtype) for segment, output in zip(segments, outputs, strict=True)]
+            return [run_alone(self.stack, segment, *how).cpu() for segment in segments]
+        return self._run_packed(segments, blocks, cached=True)
 
     def run_uncached(self, inputs: Inputs, lora: Lora | None, blocks: Blocks) -> torch.Tensor:
         """Whole sequences, under the caller's autograd mode. The output stays on the span's device, in its dtype."""

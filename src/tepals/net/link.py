@@ -49,8 +49,8 @@ class Link:
 
     async def ping(self, ballast: Mapping[str, RawTensor] = NO_TENSORS) -> float:
         """The round trip, in seconds. Any `ballast` is carried one way."""
-        loop, nonce = asyncio.get_running_loop(), next(self._nonces)
-        began, self._pings[nonce] = loop.time(), asyncio.Event()
+        nonce = next(self._nonces)
+        began, self._pings[nonce] = time.monotonic(), asyncio.Event()
         try:
             self.send(Ping(nonce), ballast)
             if self.ended is None:
@@ -61,7 +61,7 @@ class Link:
             del self._pings[nonce]
         if self.ended is not None:
             raise NetworkError(self.ended)
-        return loop.time() - began
+        return time.monotonic() - began
 
     @property
     def arriving_bytes(self) -> int:

@@ -1,6 +1,11 @@
-"""Training passes that wait for the worker. One runs at a time, so memory does not grow with their number."""
+"""Training passes that wait for the worker. One runs at a time, so memory does not grow with their number.
+
+A backward pass brings all that it needs. But if the room allows, the activations of a few forward passes are kept, and
+spare it a third of its work.
+"""
 
 import asyncio
+import hashlib
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,30 +17,36 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import RawTensor
 from tepals.core.messages import Fault, Output, Pass, Refusal, RefusedError
-from tepals.model import training
 from tepals.model.codec import decode, encode
 from tepals.model.inputs import Inputs, is_finite
 from tepals.model.lora import Lora
 from tepals.model.sizing import TrainingSize, room_on, training_reserve
 from tepals.model.span import Span
+from tepals.model.training import Crossing, Work
 from tepals.net.link import Link
 from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
+
+_MOST_KEPT = 4
 
 
 @dataclass(eq=False)
 class Waiting:
     link: Link
     key: bytes
-    work: training.Work
-    tokens: int
+    crossing: Crossing
+    gradient: torch.Tensor | None
+    content: bytes  # a hash of all that decides its activations
     nbytes: int
+    work: Work | None = None  # once it has begun
+    graph_bytes: int = 0  # of the activations that it is to keep
 
 
 class Passes:
     def __init__(self, backlog: Backlog, changed: asyncio.Event, rules: ServerConfig) -> None:
         self._backlog, self._changed, self._rules = backlog, changed, rules
         self._lines: dict[str, deque[Waiting]] = {}  # by peer; they take turns
+        self._kept: list[Waiting] = []  # forward passes that are done, oldest first
         self.tokens_served = 0
 
     def admit(self, span: Span) -> None:
@@ -50,27 +61,32 @@ class Passes:
         inputs.check(self._span.config, blocks, 0)
         if not 0 < inputs.length <= (self._rules.inference_max_length or inputs.length):
             raise InvalidRequestError(f"This server takes no sequence of {inputs.length} tokens")
-        graphs, lora = self._graphs(inputs, blocks), lora and replace(lora, dropout=request.dropout, seed=request.seed)
+        self._check_room(inputs, blocks)
+        gradient, lora = None, lora and replace(lora, dropout=request.dropout, seed=request.seed)
         if "gradient" in tensors:
             gradient = decode(tensors["gradient"])
             if gradient.shape != inputs.hidden.shape or not gradient.is_floating_point() or not is_finite(gradient):
                 raise InvalidRequestError(f"The gradient must be finite floats of shape {list(inputs.hidden.shape)}")
-            work = training.backward(self._span, inputs, gradient, lora, blocks, learns=learns, graphs=graphs)
-        else:
-            work = training.forward(self._span, inputs, lora, blocks)
         self._backlog.add(link.peer, nbytes := sum(len(tensor.data) for tensor in tensors.values()))
-        waiting = Waiting(link, request.session, work, inputs.rows * inputs.length, nbytes)
+        crossing = Crossing(self._span, inputs, lora, blocks, learns)
+        waiting = Waiting(link, request.session, crossing, gradient, _content(request, tensors), nbytes)
         self._lines.setdefault(link.peer, deque()).append(waiting)
         self._changed.set()
 
     def current(self) -> Waiting | None:
         return next((line[0] for line in self._lines.values()), None)
 
+    def work_of(self, waiting: Waiting) -> Work:
+        waiting.work = waiting.work or self._begin(waiting)
+        return waiting.work
+
     def finish(self, waiting: Waiting, results: Mapping[str, torch.Tensor]) -> None:
         if not all(map(is_finite, results.values())):
             self.refuse(waiting, Fault.OVERFLOW, f"a pass overflowed, on its way as {results['hidden'].dtype}")
         elif self._remove(waiting):
-            self.tokens_served += waiting.tokens
+            self.tokens_served += waiting.crossing.inputs.rows * waiting.crossing.inputs.length
+            if waiting.graph_bytes:
+                self._kept.append(waiting)
             waiting.link.send(Output(waiting.key, 0), {name: encode(tensor) for name, tensor in results.items()})
 
     def refuse(self, waiting: Waiting, fault: Fault, reason: str) -> None:
@@ -78,27 +94,49 @@ class Passes:
             waiting.link.send(Refusal(waiting.key, fault, reason))
 
     def refuse_all(self, fault: Fault, reason: str) -> None:
+        self._kept.clear()
         for waiting in [waiting for line in self._lines.values() for waiting in line]:
             self.refuse(waiting, fault, reason)
 
     def drop(self, link: Link, key: bytes | None = None) -> None:
         """Forgets one of a link's passes, or all of them."""
+        if key is None:
+            self._kept = [kept for kept in self._kept if kept.link is not link]
         for waiting in list(self._lines.get(link.peer, ())):
             if waiting.link is link and key in (None, waiting.key):
                 self._remove(waiting)
 
-    def _graphs(self, inputs: Inputs, blocks: Blocks) -> int:
+    def _begin(self, waiting: Waiting) -> Work:
+        crossing, gradient = waiting.crossing, waiting.gradient
+        shape = crossing.inputs.rows, crossing.inputs.length, len(crossing.blocks)
+        for kept in self._kept:
+            if gradient is not None and (kept.link, kept.content) == (waiting.link, waiting.content):
+                self._kept.remove(kept)
+                return kept.crossing.backward(gradient, 0)
+        del self._kept[: max(0, len(self._kept) + (gradient is None) - _MOST_KEPT)]
+        while self._kept and self._size.graphs_in(self._room(), *shape) < shape[2]:
+            del self._kept[0]
+        graphs = min(self._size.graphs_in(self._room(), *shape), shape[2])
+        if gradient is not None:
+            return crossing.backward(gradient, max(1, graphs))
+        graphs = graphs if graphs == shape[2] else 0
+        waiting.graph_bytes = graphs * self._size.graph(*shape[:2])
+        return crossing.forward(graphs)
+
+    def _room(self) -> int:
+        return self._reserve - sum(kept.graph_bytes for kept in self._kept)
+
+    def _check_room(self, inputs: Inputs, blocks: Blocks) -> None:
         """More than the reserve is taken only for a pass that needs it, and never under a cap."""
         shape = inputs.rows, inputs.length, len(blocks)
-        if graphs := self._size.graphs_in(self._reserve, *shape):
-            return graphs
+        if self._size.least(*shape) <= self._reserve:
+            return
         room = self._reserve if self._rules.max_memory else room_on(self._span.settings.devices[0], None)
         if self._size.least(*shape) > room:
             raise InvalidRequestError(
                 f"Training on {inputs.rows} row(s) of {inputs.length} tokens takes {self._size.least(*shape) >> 20} "
                 f"MiB, and this server has {room >> 20}. Use shorter rows, or torch.no_grad() if this is not training"
             )
-        return 1
 
     def _remove(self, waiting: Waiting) -> bool:
         if waiting not in (line := self._lines.get(peer := waiting.link.peer, deque())):
@@ -110,3 +148,12 @@ class Passes:
             del self._lines[peer]
         self._backlog.remove(peer, waiting.nbytes)
         return True
+
+
+def _content(request: Pass, tensors: Mapping[str, RawTensor]) -> bytes:
+    content = hashlib.sha256(
+        repr((request.start, request.end, request.adapter, request.dropout, request.seed)).encode()
+    )
+    for name in sorted(tensors.keys() - {"gradient"}):
+        content.update(repr((name, *tensors[name][:2])).encode() + tensors[name].data)
+    return content.digest()

@@ -5,8 +5,7 @@ import gc
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -29,6 +28,7 @@ from tepals.model.versions import untested_libraries
 from tepals.net.dialer import Dialer
 from tepals.net.node import Node, NodeConfig
 from tepals.server.announcer import Announcer
+from tepals.server.compute import ComputeThread
 from tepals.server.config import ServerConfig
 from tepals.server.door import Door
 from tepals.server.measure import Speeds, measure_compute
@@ -53,7 +53,7 @@ class Server:
         self._node = Node(node_config, lambda *stream: self._door.serve_link(*stream))
         self._dialer = Dialer(self._node, limits.MAX_UNSENT_BYTES)
         self._neighbours = Neighbours(self._dialer, lambda: self._announcer.others())
-        self._compute = ThreadPoolExecutor(1, thread_name_prefix="tepals-compute")
+        self._compute = ComputeThread()
         self._worker: Worker | None = None
         self._stopping = asyncio.Event()
         self._has_served = False
@@ -86,15 +86,16 @@ class Server:
         """Serves until it has drained, or is cancelled."""
         for library in untested_libraries():
             logger.warning("This release was not tested with %s", library)
-        self._plan = plan = await self._off_loop(lambda: make_plan(self._checkpoint, self._config))
-        model = await self._off_loop(lambda: self._checkpoint.fingerprint)
+        self._compute.start()
+        self._plan = plan = await self._compute.run(lambda: make_plan(self._checkpoint, self._config))
+        model = await self._compute.run(lambda: self._checkpoint.fingerprint)
         logger.info("Model %s has the fingerprint %s", self._checkpoint.name, model)
         self._scheduler = Scheduler[Request](PageLedger(0), self._config.prefill_tokens, plan.pass_tokens)
         self._door = Door(self._scheduler, plan.model, model, plan.adapters, self._neighbours, self._config)
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
         async with AsyncExitStack() as running:
-            running.callback(self._compute.shutdown, wait=False)
+            running.callback(self._compute.stop)
             if self._config.throughput == "dry_run":
                 span, worker = await self._load_span(plan.settings.blocks, None)
                 await _first(self._measure(span), worker.run())
@@ -105,9 +106,6 @@ class Server:
             self._announcer = Announcer(self._node, self._first_record(plan.settings), self._config, self._load)
             running.push_async_callback(self._withdraw)
             await _first(self._serve_spans(), self._announcer.keep_announcing())
-
-    async def _off_loop(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._compute, work)
 
     def _first_record(self, settings: SpanSettings) -> ServerRecord:
         config, model_blocks = self._config, self._plan.model.num_hidden_layers
@@ -164,13 +162,13 @@ class Server:
         devices = " and ".join(map(str, settings.devices))
         logger.info("Loading blocks %s in %s on %s", blocks, _name(settings.dtype), devices)
         if previous is None:
-            span = await self._off_loop(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
+            span = await self._compute.run(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
             scheduler, pool = self._scheduler, span.pools[0]
             scheduler.ledger = PageLedger(pool.pages)
             scheduler.window = pool.near and Window(pool.near.window, PageLedger(pool.near.pool.pages))
         else:
-            span = await self._off_loop(lambda: load_span(self._checkpoint, settings, previous))
-        self._scheduler.state_tokens = await self._off_loop(span.state_tokens)
+            span = await self._compute.run(lambda: load_span(self._checkpoint, settings, previous))
+        self._scheduler.state_tokens = await self._compute.run(span.state_tokens)
         self._worker = Worker(span, self._door, self._compute, self._config.stall_timeout)
         self._door.admit(span)
         return span, self._worker

@@ -5,8 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -16,6 +14,7 @@ from tepals.core.messages import Fault
 from tepals.core.scheduler import Share
 from tepals.model.packing import Segment
 from tepals.model.span import Span
+from tepals.server.compute import ComputeThread
 from tepals.server.door import Door
 from tepals.server.passes import Waiting
 from tepals.server.sessions import Request
@@ -32,10 +31,11 @@ _SMOOTHING = 0.1
 class Worker:
     """All bookkeeping stays on the event loop. The compute thread touches only tensors."""
 
-    def __init__(self, span: Span, door: Door, compute: Executor, stall_timeout: float) -> None:
+    def __init__(self, span: Span, door: Door, compute: ComputeThread, stall_timeout: float) -> None:
         self._span, self._door, self._compute, self._stall_timeout = span, door, compute, stall_timeout
         self._sessions = door.sessions
-        self._queue_seconds, self._busy_since = 0.0, math.inf
+        self._queue_seconds, self._busy_since, self._worked_at = 0.0, math.inf, 0.0
+        self._stalled = f"its worker has made no progress for {stall_timeout:g} s"
 
     @property
     def wait_seconds(self) -> float:
@@ -44,6 +44,13 @@ class Worker:
         return stuck if stuck > self._stall_timeout else self._queue_seconds
 
     async def run(self) -> None:
+        ticker = asyncio.create_task(self._tick())
+        try:
+            await self._work()
+        finally:
+            ticker.cancel()
+
+    async def _work(self) -> None:
         """Inference goes first. Training gets the gaps, one block at a time, and a small share if there are none."""
         training_due = 0.0
         while True:
@@ -58,19 +65,26 @@ class Worker:
                 await self._train(waiting)
                 training_due = began + (time.monotonic() - began) / _TRAINING_SHARE
             else:
-                await self._rest()
-
-    async def _rest(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_REPLAN_SECONDS):
                 await self._door.changed.wait()
-        if not self._door.changed.is_set():
-            self._queue_seconds = 0.0
+
+    async def _tick(self) -> None:
+        """Heartbeats go on while the compute thread hangs, so only the server itself can tell its clients."""
+        while True:
+            await asyncio.sleep(min(_REPLAN_SECONDS, self._stall_timeout / 4))
+            self._door.changed.set()
+            if time.monotonic() - self._busy_since > self._stall_timeout and self._door.unavailable != self._stalled:
+                logger.error("Refusing sessions, as %s", self._stalled)
+                self._door.unavailable = self._stalled
+                self._door.refuse_all(self._stalled)
+            if time.monotonic() - self._worked_at > _REPLAN_SECONDS:
+                self._queue_seconds = 0.0
 
     async def _train(self, waiting: Waiting) -> None:
+        work = self._door.passes.work_of(waiting)
+
         def advance() -> dict[str, torch.Tensor] | None:
             try:
-                return next(waiting.work)
+                return next(work)
             except StopIteration as end:
                 return dict(end.value)
 
@@ -105,20 +119,10 @@ class Worker:
             self._sessions.finish(share, output)
 
     async def _watched(self, work: Callable[[], Result]) -> Result:
-        """Heartbeats go on while the compute thread hangs, so only the server itself can tell its clients."""
-        loop = asyncio.get_running_loop()
-        reason = f"its worker has made no progress for {self._stall_timeout:g} s"
-
-        def give_up() -> None:
-            logger.error("Refusing sessions, as %s", reason)
-            self._door.unavailable = reason
-            self._door.refuse_all(reason)
-
-        watchdog, self._busy_since = loop.call_later(self._stall_timeout, give_up), time.monotonic()
+        self._busy_since = time.monotonic()
         try:
-            return await loop.run_in_executor(self._compute, work)
+            return await self._compute.run(work)
         finally:
-            watchdog.cancel()
-            self._busy_since = math.inf
-            if self._door.unavailable == reason:
+            self._busy_since, self._worked_at = math.inf, time.monotonic()
+            if self._door.unavailable == self._stalled:
                 self._door.unavailable = None

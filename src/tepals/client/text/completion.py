@@ -8,7 +8,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tepals.client.cache import RemoteCache
-from tepals.client.drafting import Drafting, looking_ahead
+from tepals.client.drafting import NO_DRAFTS, Drafting, looking_ahead
 from tepals.client.session import InferenceSession
 from tepals.client.text.prompts import takes_images
 from tepals.client.text.sampling import Sampler, Sampling
@@ -59,7 +59,7 @@ class Piece:
 
 
 class Completer:
-    def __init__(self, model: Any, tokenizer: Any, processor: Any = None, drafting: Drafting | None = None) -> None:
+    def __init__(self, model: Any, tokenizer: Any, processor: Any = None, drafting: Drafting = NO_DRAFTS) -> None:
         self.model, self.tokenizer, self.processor, self._drafting = model, tokenizer, processor, drafting
         self.sees_images = takes_images(model.config)
         self.limit: int = model.config.max_position_embeddings

@@ -9,6 +9,7 @@
 #define PANEL (2 * LANES)
 #define GROUP 4  // panels that are read side by side
 #define TILE_ROWS 6
+#define STRIDE 4  // inputs in one turn of the innermost loop
 
 typedef struct {
     const Bits *panels;
@@ -29,23 +30,30 @@ static __attribute__((noinline)) void finish(const Matrix *matrix, const float *
         }
 }
 
+INLINE void add_input(Floats sums[][GROUP][2], const Bits *weights, const float *x, long inputs, int rows, int panels) {
+    UNROLLED for (int p = 0; p < panels; p++) {
+        const Floats low = low_weights(weights[p * inputs]), high = high_weights(weights[p * inputs]);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            sums[r][p][0] = multiply_add(sums[r][p][0], splat(x[r * inputs]), low);
+            sums[r][p][1] = multiply_add(sums[r][p][1], splat(x[r * inputs]), high);
+        }
+    }
+}
+
 INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int adds, int rows, int panels) {
     const long inputs = matrix->inputs;
     const Bits *weights = matrix->panels + first * inputs;
     Floats sums[TILE_ROWS][GROUP][2];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int p = 0; p < panels; p++) sums[r][p][0] = sums[r][p][1] = splat(0);
-    for (long k = 0; k < inputs; k++) {
-        UNROLLED for (int p = 0; p < panels; p++) {
-            __builtin_prefetch(weights + p * inputs + k + GROUP * inputs);
-            Bits pairs = weights[p * inputs + k];
-            Floats low = low_weights(pairs), high = high_weights(pairs);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                sums[r][p][0] += x[r * inputs + k] * low;
-                sums[r][p][1] += x[r * inputs + k] * high;
-            }
-        }
+    long k = 0;
+    for (; k + STRIDE <= inputs; k += STRIDE) {
+        UNROLLED for (int p = 0; p < panels; p++)
+            UNROLLED for (int line = 0; line < STRIDE * (int)sizeof(Bits); line += 64)
+                __builtin_prefetch((const char *)(weights + (p + GROUP) * inputs + k) + line);
+        UNROLLED for (int step = 0; step < STRIDE; step++) add_input(sums, weights + k + step, x + k + step, inputs, rows, panels);
     }
+    for (; k < inputs; k++) add_input(sums, weights + k, x + k, inputs, rows, panels);
     Floats done[2 * TILE_ROWS * GROUP];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int p = 0; p < 2 * panels; p++) done[2 * r * panels + p] = sums[r][p / 2][p % 2];

@@ -10,6 +10,7 @@ import torch
 from tepals.core.blocks import Blocks
 from tepals.model import native
 from tepals.model.cache import PagePool
+from tepals.model.codec import as_dtype, encode
 from tepals.model.fused import FusedBlock, FusedBlocks
 from tepals.model.kernels import Native
 from tepals.model.packing import Segment, join, written_slots
@@ -40,30 +41,36 @@ class NativeStep:
             return None
         rows, pages, slots, ids, sizes = array("l"), array("l"), array("l"), array("l"), list[int]()
         for segment in segments:
-            inputs, length = segment.inputs, segment.inputs.length
+            length = segment.inputs.length
             for nth, table in enumerate(segment.table):
                 rows.extend((len(slots) + nth * length, length, segment.position, len(pages)))
                 pages.extend(table)
             slots.extend(written_slots(segment))
             ids.extend(_position_ids(segment))
-            sizes.append(inputs.rows * length)
+            sizes.append(segment.inputs.rows * length)
         if max(pages) >= self._pool.pages or not len(slots) == len(ids) == sum(sizes):
             raise IndexError("a pass does not match its pages")
         self._pool.copy_pages([copy for segment in segments for copy in segment.copies])
-        hidden = torch.cat([segment.inputs.hidden.flatten(0, 1).float() for segment in segments])
+        inputs = (as_dtype(segment.inputs.hidden, torch.float32) for segment in segments)
+        hidden = bytearray().join(encode(each).data for each in inputs)
+        if len(hidden) != 4 * len(slots) * self._blocks[0].qkv.inputs:
+            raise IndexError("a pass does not have the model's hidden size")
         padded = any(segment.inputs.mask is not None for segment in segments)
         mask = join([segment.inputs.attended().flatten() for segment in segments]).contiguous() if padded else None
-        if len(self._scratch) < len(slots):
+        if self._scratch.shape[0] < len(slots):
             self._scratch = torch.empty(len(slots), self._scratch.shape[1])
+        states = torch.frombuffer(hidden, dtype=torch.float32)
         work = native.Pass(
             *(len(slots), len(rows) // 4, torch.get_num_threads()),
             *(numbers.buffer_info()[0] for numbers in (rows, pages, slots, ids)),
             *(None if mask is None else mask.data_ptr(), self._pool.attended.data_ptr()),
-            *(self._frequencies.data_ptr(), self._rotary_gain, hidden.data_ptr(), self._scratch.data_ptr()),
+            *(self._frequencies.data_ptr(), self._rotary_gain, states.data_ptr(), self._scratch.data_ptr()),
         )
         first = byref(self._blocks, (blocks.start - self._first) * sizeof(native.Block))
         self._library.tepals_run(first, len(blocks), byref(work))
-        parts = hidden.split_with_sizes(sizes) if len(sizes) > 1 else [hidden]
+        parts = (
+            states.split_with_sizes([each.inputs.hidden.numel() for each in segments]) if len(sizes) > 1 else [states]
+        )
         return [part.view_as(segment.inputs.hidden) for segment, part in zip(segments, parts, strict=True)]
 
 

@@ -28,6 +28,16 @@ typedef uint32_t Bits __attribute__((vector_size(4 * LANES), aligned(4), may_ali
 
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 
+// sum + a * b. Left to itself, gcc moves sums from register to register, and then runs out of them.
+INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
+#if defined(__FMA__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 INLINE Floats choose(Ints where, Floats yes, Floats no) { return (Floats)((where & (Ints)yes) | (~where & (Ints)no)); }
 
 // e^x = 2^n e^r, with r small enough for its series to reach float32's precision. Far below zero it is exactly 0.

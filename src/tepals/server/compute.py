@@ -1,0 +1,40 @@
+"""The one thread that touches a server's tensors. An executor would add two futures, and their locks, to each step."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+class ComputeThread:
+    def __init__(self) -> None:
+        self._jobs = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None]()
+
+    def start(self) -> None:
+        threading.Thread(target=self._work, name="tepals-compute", daemon=True).start()
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def run(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
+        self._jobs.put((work, future := asyncio.get_running_loop().create_future()))
+        return future
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            _do(*job)
+            del job  # it may hold a span that is about to be let go
+
+
+def _do(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:
+    settle: Callable[[Any], None]
+    try:
+        settle, outcome = future.set_result, work()
+    except Exception as error:
+        settle, outcome = future.set_exception, error
+    with suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(lambda: future.done() or settle(outcome))
