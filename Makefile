@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint format benchmark constraints
+.PHONY: demo test fuzz lint format benchmark constraints
 
 demo: $(INSTALLED)
 	@$(BIN)/tepals demo $(ARGS)
@@ -10,6 +10,10 @@ demo: $(INSTALLED)
 # Tests often wait for other processes, so three workers suit two cores.
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The property tests, with fresh random cases and 200 times as many.
+fuzz: $(INSTALLED)
+	FUZZ=1 $(BIN)/python -m pytest --numprocesses auto --timeout 0 -m hypothesis $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

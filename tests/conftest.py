@@ -17,7 +17,8 @@ from tests.browser import chromium, page  # noqa: F401
 from tests.swarm import Swarm
 
 settings.register_profile("tepals", deadline=None, derandomize=True, database=None)
-settings.load_profile("tepals")
+settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
+settings.load_profile("fuzz" if os.environ.get("FUZZ") else "tepals")
 
 
 _SLOW_FIRST = ("test_demo", "test_families", "test_real_weights", "test_lifecycle", "test_nat", "test_page")

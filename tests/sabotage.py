@@ -8,9 +8,11 @@ from pathlib import Path
 
 import torch
 
+from tepals.core.blocks import Blocks
 from tepals.core.messages import Output, Refusal, Step
 from tepals.core.records import ServerRecord
 from tepals.core.scheduler import Scheduler
+from tepals.model.checkpoint import Checkpoint
 from tepals.model.codec import decode, encode
 from tepals.model.span import Span
 from tepals.net import directory
@@ -133,3 +135,32 @@ def stores_anything():
 def is_named(name):
     """Announces a name that the command line would refuse."""
     server.ServerRecord = lambda **fields: ServerRecord(**fields | {"public_name": name})
+
+
+def computes_wrongly(switch):
+    """While the file `switch` exists, it does what that says: skip a block, add noise, or forward other states."""
+    run = Span.run
+
+    def how():
+        return Path(switch).read_text() if Path(switch).exists() else ""
+
+    def wrapped(span, segments, blocks):
+        outputs = run(span, segments, Blocks(blocks.start, blocks.end - (how() == "skip")))
+        return (
+            [output + 0.03 * output.std() * torch.randn_like(output) for output in outputs]
+            if how() == "noise"
+            else outputs
+        )
+
+    def change(message, tensors):
+        if isinstance(message, Step) and how() == "forward":
+            tensors["hidden"] = encode(decode(tensors["hidden"]).flip(-1))
+        return message, tensors
+
+    Span.run = wrapped
+    _on_each_send(change)
+
+
+def runs_other_weights(source):
+    load = server.load_first_span
+    server.load_first_span = lambda _, *rest: load(Checkpoint(source), *rest)

@@ -251,3 +251,15 @@ def test_a_server_outlives_its_own_daemon(swarm, llama, local):
     result = swarm.client(llama).generate(PROMPT, streamer=OnToken(5, daemon.kill), **exactly(200))
     assert_same(result, local.generate(PROMPT, **exactly(200)))
     assert "starting it again" in second.log
+
+
+def test_a_server_that_overstates_its_speed_loses_the_traffic(swarm, llama, tmp_path):
+    (switch := tmp_path / "slow").touch()
+    boaster = swarm.launch(llama, "0:8", "--throughput", "1e9", sabotage=partial(sabotage.slow, switch, 0.5))
+    modest, used = swarm.launch(llama, "0:8", "--throughput", "50").started(), []
+    remote = boaster.started() and swarm.client(llama)
+    for _ in range(3):
+        with remote.inference_session() as session:
+            session.step(states(1, 1))
+            used.append(swarm.holder(session, 0))
+    assert used == [boaster, modest, modest]

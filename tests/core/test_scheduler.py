@@ -4,9 +4,10 @@ import pytest
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.limits import PAGE_TOKENS, STEP_WINDOW
+from tepals.core.limits import MAX_STEPS_AHEAD, PAGE_TOKENS
 from tepals.core.pages import PageLedger
 from tepals.core.scheduler import IDLE_SECONDS, REWIND_TOKENS, Job, Scheduler, Window
+from tepals.core.shares import STARVING_SECONDS
 
 SPAN = Blocks(0, 4)
 
@@ -74,7 +75,7 @@ def test_steps_run_in_the_order_of_their_numbers():
     assert [turn(scheduler).shares[0].job.payload for _ in range(2)] == ["second", "third"]
     assert session.has_seen(2) and not session.has_seen(3)
     with pytest.raises(InvalidRequestError, match="ahead"):
-        scheduler.submit(session, 3 + STEP_WINDOW, Job(3, 1, 1, None, None))
+        scheduler.submit(session, 3 + MAX_STEPS_AHEAD, Job(3, 1, 1, None, None))
 
 
 def test_newcomers_queue_and_the_oldest_evicts_the_youngest():
@@ -94,6 +95,58 @@ def test_an_idle_session_gives_way_to_a_younger_one():
     assert not turn(scheduler, now=IDLE_SECONDS).shares
     planned = turn(scheduler, now=IDLE_SECONDS + 2)
     assert (planned.evicted, sizes(planned)) == ([idle], [(1, 1)])
+
+
+def test_a_cancel_skips_the_steps_that_have_not_begun():
+    scheduler, (session,) = scheduler_with(100, 40)
+    scheduler.submit(session, 1, Job(40, 1, 1, None, "stale"))
+    turn(scheduler)
+    assert [job.payload for job in scheduler.cancel(session, 3)] == ["stale"] and session.has_seen(2)
+    scheduler.submit(session, 3, Job(20, 1, 2, None, "fresh"))
+    assert [sizes(turn(scheduler)) for _ in range(3)] == [[(0, 8)], [(0, 2)], []] and session.length == 22
+
+
+def test_parked_pages_are_shared_count_as_free_and_go_first():
+    scheduler, (source, running) = scheduler_with(5, 32, 16)
+    turn(scheduler), turn(scheduler)
+    source.parked = True
+    assert (scheduler.free_pages, scheduler.running) == (4, 1)
+    scheduler.inherit(fork := scheduler.open(b"fork", 2, SPAN, 1), source)
+    ask(scheduler, fork, 1, position=16)
+    turn(scheduler)
+    assert fork.table[0][0] == source.table[0][0] and scheduler.ledger.free == 1
+    ask(scheduler, running, 32)
+    assert turn(scheduler).evicted == [source]
+
+
+def test_a_peer_that_claims_to_be_oldest_keeps_only_its_share():
+    scheduler = Scheduler(PageLedger(8), 1000, 1000)
+    for nth in range(8):
+        ask(scheduler, scheduler.open(bytes([nth]), 0, SPAN, 0, "greedy"), 16)
+    turn(scheduler)
+    ask(scheduler, honest := scheduler.open(b"honest", 99, SPAN, 1, "honest"), 64)
+    assert len(turn(scheduler).evicted) == 4 and honest.length == 64
+    ask(scheduler, again := scheduler.open(b"again", 0, SPAN, 1, "greedy"), 16)
+    assert turn(scheduler).queued == [again]
+
+
+def test_one_huge_old_session_starves_nobody_for_long():
+    scheduler = Scheduler(PageLedger(8), 1000, 1000)
+    ask(scheduler, hog := scheduler.open(b"hog", 0, SPAN, 0, "greedy"), 120)
+    turn(scheduler)
+    ask(scheduler, honest := scheduler.open(b"honest", 99, SPAN, 1, "honest"), 16)
+    assert turn(scheduler).queued == [honest]
+    ask(scheduler, hog, 1)
+    assert turn(scheduler, later := 2 + STARVING_SECONDS).evicted == [hog] and honest.length == 16
+    ask(scheduler, again := scheduler.open(b"again", 0, SPAN, later, "greedy"), 120)
+    assert turn(scheduler, later).queued == [again]
+
+
+def test_peers_share_the_prefill_equally_however_many_sessions_each_has():
+    scheduler = Scheduler(PageLedger(1000), 32, 1000)
+    for nth, peer in enumerate(["greedy"] * 20 + ["honest"]):
+        ask(scheduler, scheduler.open(bytes([nth]), nth, SPAN, 0, peer), 320)
+    assert sum(turn(scheduler, now).shares[0].session.peer == "honest" for now in range(1, 11)) == 5
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import linear
 
 import tepals
-from tepals.model.extras import import_extra
+from tepals.core.extras import import_extra
 from tepals.model.kernels import KERNELS, KernelLinear
 from tepals.model.quantized import QUANTIZED
 from tests.models import assert_close, tokens

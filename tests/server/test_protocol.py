@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 
 import pytest
 import torch
@@ -9,11 +10,28 @@ from msgspec.structs import replace
 
 from tepals.core import limits
 from tepals.core.frames import PREFIX, Frame, FrameReader, encode_frame
-from tepals.core.messages import Close, Goodbye, Heartbeat, Lend, LoraLayer, Open, Output, Pass, Refusal, Step
+from tepals.core.messages import (
+    Cancel,
+    Close,
+    Goodbye,
+    Heartbeat,
+    Lend,
+    LoraLayer,
+    Open,
+    Output,
+    Park,
+    Pass,
+    Ping,
+    Pong,
+    Refusal,
+    Step,
+    Target,
+)
 from tepals.model.codec import decode, encode
 from tepals.model.lora import Lora
 from tepals.net.node import Node, NodeConfig
-from tests.models import HIDDEN, LIMIT, assert_close, local_blocks, states
+from tests.models import HIDDEN, LIMIT, assert_close, local_blocks, states, tokens
+from tests.records import record_for
 
 KEY = bytes(16)
 
@@ -108,6 +126,52 @@ def test_repeated_steps_are_dropped_and_early_ones_wait(exchange, llama):
     assert_close(
         torch.cat([decode(reply.tensors["hidden"]) for reply in replies], 1), local_blocks(llama, hidden, 0, 4)
     )
+
+
+def test_cancelled_steps_are_not_waited_for_nor_run_when_they_come_late(exchange):
+    replies = exchange(
+        step(states(1, 2), 2), Frame(Cancel(KEY, 2)), step(states(1, 1), 1), step(states(1, 1), 3, 2), count=2
+    )
+    assert [reply.message.number for reply in replies] == [2, 3]
+
+
+def test_only_a_parked_session_of_the_same_peer_is_a_source(exchange, remote):
+    remote.generate(tokens(1, 70), max_new_tokens=1)
+    theirs = remote.remote_blocks.sequence_manager.connection().prefixes._parked[-1].hops[0]._key
+    opens = [
+        Frame(Open(bytes([nth] * 16), remote.config.fingerprint, 0, 4, 0.0, "", key))
+        for nth, key in enumerate([theirs, KEY, KEY], 1)
+    ]
+    replies = exchange(*opens[:2], Frame(Park(KEY)), opens[2], Frame(Ping(1)), count=3)
+    assert [getattr(reply.message, "fault", reply.message) for reply in replies] == ["evicted", "evicted", Pong(1)]
+
+
+def test_steps_are_passed_on_only_to_announced_servers_of_the_model(steady, remote):
+    async def talk():
+        called = asyncio.Event()
+
+        async def on_stream(*_):
+            called.set()
+
+        config = NodeConfig(initial_peers=(steady.address,), host_maddrs=("/ip4/127.0.0.1/tcp/0",))
+        async with Node(config, on_stream) as node:
+            _, writer = await node.open_stream(steady.llama_servers[0].id)
+            writer.write(b"".join(encode_frame(Frame(Open(KEY, remote.config.fingerprint, 0, 4, 0.0)))))
+
+            async def is_called(numbers):
+                for number in numbers:
+                    request = Step(KEY, number, 0, None, (Target(node.peer, KEY, 0),))
+                    writer.write(b"".join(encode_frame(Frame(request, {"hidden": encode(states(1, 1))}))))
+                    with suppress(TimeoutError):
+                        return await asyncio.wait_for(called.wait(), 0.5)
+                return False
+
+            await node.publish(record_for(node.peer, 5, model="another", state="joining"))
+            assert not await is_called(range(3))
+            await node.publish(record_for(node.peer, 5, model=remote.config.fingerprint, state="joining"))
+            assert await is_called(range(3, 12))
+
+    asyncio.run(talk())
 
 
 def test_another_model_or_span_is_refused(exchange, remote):

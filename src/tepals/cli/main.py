@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from tepals.cli import bootstrap, chat, check, demo, doctor, gateway, monitor, serve, status
+from tepals.cli import bootstrap, chat, check, demo, doctor, gateway, monitor, serve, simulate, status
 from tepals.cli.options import Parser
 from tepals.core.errors import TepalsError
 from tepals.core.text import one_line
 
-COMMANDS = (demo, chat, serve, bootstrap, gateway, monitor, status, check, doctor)
+COMMANDS = (demo, chat, serve, bootstrap, gateway, monitor, status, check, doctor, simulate)
 
 
 def build_parser() -> Parser:

@@ -85,6 +85,10 @@ class ClientConfig(RetryPolicy):
         """The settings among `values`, which may hold other things too."""
         return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
 
+    @property
+    def admits_all(self) -> bool:
+        return self.allowed_servers is None and not self.blocked_servers and self.allow_quantized_servers
+
     def admits(self, record: ServerRecord) -> bool:
         allowed = self.allowed_servers is None or record.peer in self.allowed_servers
         precise_enough = self.allow_quantized_servers or record.quant_type == "none"

@@ -107,9 +107,7 @@ class Connection:
                 try:
                     await self.view.refresh()
                     self._joined.set_result(None)
-                    while True:
-                        await asyncio.sleep(self._settings().update_period)
-                        await self.view.refresh()
+                    await self.view.keep_fresh()
                 finally:
                     await self.view.dialer.close()
         except Exception as error:

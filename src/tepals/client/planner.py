@@ -1,9 +1,11 @@
 """Finds servers for some blocks, waiting a bounded time when there are none."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from random import SystemRandom
 
@@ -41,15 +43,18 @@ class Planner:
     async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:
         """A route over `blocks` on which every server has taken a link."""
         while True:
-            await self._wait_until_held(blocks)
-            if links := await self._link_all(ROUTERS[mode](self._candidates(self._usable()), blocks, _RANDOM)):
+            if links := await self._link_all(await self.route(blocks, mode)):
                 return links
+
+    async def route(self, blocks: Blocks, mode: str = "min_latency") -> list[RemoteSpan]:
+        return ROUTERS[mode](self._candidates(await self._wait_until_held(blocks)), blocks, _RANDOM)
 
     async def next_span(self, blocks: Blocks, preferred: str | None = None) -> tuple[RemoteSpan, ServerLink]:
         """A server for the start of `blocks`: the one `preferred` if it is well, or else one drawn by speed."""
         while True:
-            await self._wait_until_held(blocks)
-            records = [record for record in self._usable() if blocks.start in record.blocks.indices]
+            records = [
+                record for record in await self._wait_until_held(blocks) if record.start <= blocks.start < record.end
+            ]
             if not self.lost[preferred or ""] and not self.view.is_banned(preferred or ""):
                 records = [record for record in records if record.peer == preferred] or records
             span = draw_span(self._candidates(records), blocks, _RANDOM)
@@ -80,14 +85,16 @@ class Planner:
             self._warned.add(warning)
             logger.warning("%s", warning)
 
-    async def _wait_until_held(self, blocks: Blocks) -> None:
-        while self._gaps(blocks, trusted=True):
+    async def _wait_until_held(self, blocks: Blocks) -> list[ServerRecord]:
+        """Returns servers that cover the blocks. Banned ones are among them only if there is no other way."""
+        while _gaps_in(blocks, records := self._usable(trusted=True)):
             await self._wait_for_servers(blocks)
-            if not self._gaps(blocks):
-                return
+            if not _gaps_in(blocks, records := self._usable()):
+                break
+        return records
 
     def _candidates(self, records: list[ServerRecord]) -> list[Candidate]:
-        return [self.view.candidate(record, self.tokens, self.lost[record.peer]) for record in records]
+        return self.view.candidates(records, self.tokens, self.lost)
 
     async def _link_all(self, route: list[RemoteSpan]) -> list[tuple[RemoteSpan, ServerLink]]:
         """Empty if any server cannot be reached."""
@@ -101,16 +108,11 @@ class Planner:
         return [record for record in records if digest in record.adapter_digests] if digest else records
 
     def _usable(self, trusted: bool = False) -> list[ServerRecord]:
-        return [
-            record
-            for record in self._records()
-            if record.can_hold(self.tokens, self.length)
-            and record.peer not in self.unfit
-            and not (trusted and self.view.is_banned(record.peer))
-        ]
+        barred, size = self.unfit.keys() | (self.view.banned() if trusted else ()), (self.tokens, self.length)
+        return [record for record in self._records() if record.peer not in barred and record.can_hold(*size)]
 
     def _gaps(self, blocks: Blocks, trusted: bool = False) -> list[Blocks]:
-        return blocks.gaps(record.blocks for record in self._usable(trusted))
+        return _gaps_in(blocks, self._usable(trusted))
 
     async def _wait_for_servers(self, blocks: Blocks) -> None:
         """One round of waiting. After it, banned servers get another chance at blocks that nobody else holds."""
@@ -170,6 +172,11 @@ class Planner:
             self.attempts.last_fault = f"{describe(span)} cannot be reached: {error}"
             self.view.note_failure(span.peer_id, self.settings)
             return None
+
+
+def _gaps_in(blocks: Blocks, records: Iterable[ServerRecord]) -> list[Blocks]:
+    furthest = dict(sorted({(record.start, record.end) for record in records}))
+    return blocks.gaps(itertools.starmap(Blocks, furthest.items()))
 
 
 def describe(span: RemoteSpan) -> str:

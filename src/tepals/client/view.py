@@ -1,14 +1,17 @@
 """What a client knows about the servers of one model: their records, and what it has seen of them itself."""
 
 import asyncio
+import math
 import time
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from random import SystemRandom
 from typing import Any
+
+from msgspec.structs import replace
 
 from tepals.client.config import ClientConfig
 from tepals.core.audit import sessions_until_audit
@@ -18,8 +21,10 @@ from tepals.core.retry import Ban
 from tepals.core.routing import Candidate, RemoteSpan
 from tepals.core.text import one_line
 from tepals.net.dialer import Dialer
+from tepals.net.directory import BUCKETS
 from tepals.net.node import Node
 
+_ENOUGH_SERVERS = 300
 _PROBES = 32  # servers pinged after each reading of the directory
 _PROBE_WAIT_SECONDS = 1.0
 _UNKNOWN_RTT = 0.25
@@ -47,12 +52,18 @@ class _Server:
     spoiled_at: float = 0.0  # when what another server passed it was last found to be wrong
     misses: dict[str, list[float]] = field(default_factory=dict)  # when its outputs failed to reach other servers
 
+    @property
+    def is_known(self) -> bool:
+        """Whether the client has seen anything that its record does not say."""
+        return bool(self.ban.failures or self.busy_until or self.timed_at or self.misses)
+
 
 class SwarmView:
     def __init__(self, node: Node, model: str, settings: Callable[[], ClientConfig]) -> None:
         self.model, self.dialer = model, Dialer(node)
         self._node, self._settings = node, settings
         self._servers: dict[str, _Server] = {}  # of every model, so that an error can say what else there is
+        self._swarm_size = 0  # usable servers, at the latest whole reading
         self._reading: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         # These outlast records, so that a server cannot clear its name by staying away for a while.
@@ -76,6 +87,14 @@ class SwarmView:
         while not reading.done() and not enough():
             await asyncio.wait([reading], timeout=0.02)
 
+    async def keep_fresh(self) -> None:
+        """In a large swarm, a client needs only a sample. It reads all when that leaves blocks without a server."""
+        buckets = _RANDOM.sample(BUCKETS, len(BUCKETS))
+        while True:
+            await asyncio.sleep(self._settings().update_period)
+            wanted = math.ceil(len(buckets) * _ENOUGH_SERVERS / max(self._swarm_size, 1))
+            await asyncio.wait([self._start_reading(buckets[:wanted])])
+
     def record(self, peer: str) -> ServerRecord | None:
         return self._servers[peer].record if peer in self._servers else None
 
@@ -83,7 +102,8 @@ class SwarmView:
         """The servers that may be routed to."""
         now, prefix = time.time(), settings.dht_prefix or ""
         records = (server.record for peer, server in self._servers.items() if peer not in self._wrong)
-        return [record for record in records if record.serves(self.model, prefix, now) and settings.admits(record)]
+        serving = [record for record in records if record.serves(self.model, prefix, now)]
+        return serving if settings.admits_all else list(filter(settings.admits, serving))
 
     async def adapter_digest(self, name: str, settings: ClientConfig) -> str:
         """Where servers host different weights under one name, those that cover most of the model are meant."""
@@ -110,16 +130,28 @@ class SwarmView:
             )
         return max(digests())[1]
 
-    def candidate(self, record: ServerRecord, tokens: int, lost: int) -> Candidate:
-        """For a step that needs `tokens` of cache, and has lost this server `lost` times."""
-        server, now = self._servers[record.peer], time.time()
-        wait = _BAN_PENALTY * server.ban.failures * self.is_banned(record.peer)
-        wait += _BUSY_PENALTY * (lost + (self.is_busy(record.peer) or record.free_tokens < tokens))
-        candidate = Candidate.announced(record, server.rtt)
+    def candidates(self, records: Iterable[ServerRecord], tokens: int, lost: Mapping[str, int]) -> list[Candidate]:
+        """For a step that needs `tokens` of cache, and has `lost` some servers so many times."""
+        now, found = time.time(), []
+        for record in records:
+            server = self._servers[record.peer]
+            candidate = Candidate.announced(record, server.rtt)
+            if server.is_known or record.free_tokens < tokens or record.peer in lost:
+                candidate = self._as_seen(candidate, lost.get(record.peer, 0), record.free_tokens < tokens, now)
+            found.append(candidate)
+        return found
+
+    def _as_seen(self, candidate: Candidate, lost: int, is_full: bool, now: float) -> Candidate:
+        peer, server = candidate.peer, self._servers[candidate.peer]
+        wait = _BAN_PENALTY * server.ban.failures * self.is_banned(peer)
+        wait += _BUSY_PENALTY * (lost + (self.is_busy(peer) or is_full))
         if now - server.timed_at < _MEMORY_SECONDS:
             candidate = replace(candidate, block_seconds=server.block_seconds, wait_seconds=0.0)
-        links = {peer: rtt for peer, rtt in record.next_rtts.items() if self.are_linked(record.peer, peer)}
+        links = {other: rtt for other, rtt in candidate.next_rtts.items() if self.are_linked(peer, other)}
         return replace(candidate, wait_seconds=candidate.wait_seconds + wait, next_rtts=links)
+
+    def banned(self) -> set[str]:
+        return {peer for peer, server in self._servers.items() if server.ban.failures and self.is_banned(peer)}
 
     def travel_seconds(self, route: Sequence[RemoteSpan], direct: bool) -> float:
         """What a step spends on links. One that nobody has measured is taken to be like the longer of its ends'."""
@@ -236,16 +268,17 @@ class SwarmView:
         now = time.time()
         return [server.record for server in self._servers.values() if server.record.expires > now]
 
-    def _start_reading(self) -> asyncio.Task[None]:
+    def _start_reading(self, buckets: Sequence[str] = BUCKETS) -> asyncio.Task[None]:
         if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read())
+            self._reading = asyncio.create_task(self._read(buckets))
         return self._reading
 
-    async def _read(self) -> None:
-        await self._node.read_directory(self._on_record)
+    async def _read(self, buckets: Sequence[str]) -> None:
+        await self._node.read_directory(self._on_record, buckets)
         now, settings = time.time(), self._settings()
         self._servers = {peer: server for peer, server in self._servers.items() if server.record.expires > now}
         servers = [self._servers[record.peer] for record in self.records(settings) if not self.is_banned(record.peer)]
+        self._swarm_size = len(servers) if len(buckets) == len(BUCKETS) else self._swarm_size
         servers.sort(key=lambda server: (server.probed_at, -server.record.throughput))
         due = [server for server in servers if now - server.probed_at > settings.update_period / 2]
         if probes := {self.keep_running(self._probe(server, settings)) for server in due[:_PROBES]}:

@@ -5,14 +5,16 @@ Every server works from the same records with no randomness, so they agree on wh
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tepals.core.blocks import Blocks
 from tepals.core.records import CHOOSING, JOINING, ONLINE, ServerRecord
 
+USUAL_QUALITY = 0.75
 _UNITS = 1000  # capacities are whole numbers, so that taking a server away leaves no rounding behind
+_MANY_SERVERS, _EVEN = 4, 0.93
 
 
 @dataclass(frozen=True)
@@ -23,32 +25,43 @@ class Placement:
     model_blocks: int
 
     def choose(self, peer: str) -> Blocks:
-        """The span for a server that is choosing. Those that choose at the same time go in the order of their ids."""
-        capacity = self._capacity(JOINING, ONLINE)
-        for record in sorted(self.records, key=lambda record: record.peer):
-            if record.state == CHOOSING:
-                span = max(self._spans(record), key=lambda span: sorted(_added(capacity, span, self._share(record))))
-                if record.peer == peer:
-                    return span
-                capacity = _added(capacity, span, self._share(record))
-        raise KeyError(peer)
+        return next(span for chooser, span in self.choices() if chooser == peer)
+
+    def choices(self) -> Iterator[tuple[str, Blocks]]:
+        """The spans of the servers that are choosing. They go in the order of their ids."""
+        capacity = self._planned
+        for record in sorted((each for each in self.records if each.state == CHOOSING), key=lambda each: each.peer):
+            share = self._share(record)
+            span = _best(capacity, self._starts(record), len(record.blocks), share)
+            yield record.peer, span
+            capacity = _added(capacity, span, share)
 
     def better_span(self, record: ServerRecord, quality: float) -> Blocks | None:
         """Where an online server should move, if a block there has less than `quality` of what the move would give it.
 
+        In a large swarm no one move gains that much, so there it is enough that the block is well below the average.
         Each move makes the sorted capacities lexicographically greater, so a swarm cannot move for ever.
         """
-        share, now, online = self._share(record), self._capacity(JOINING, ONLINE), self._capacity(ONLINE)
+        share, now = self._share(record), self._planned
+
+        def is_worth_it(before: int, after: int) -> bool:
+            is_large = _MANY_SERVERS * share <= before and quality > 0
+            return before < quality * after or (is_large and before < after and before * len(now) < _EVEN * sum(now))
+
+        if not is_worth_it(min(now), min(now) + share) and min(now) >= _MANY_SERVERS * share:
+            return None
         # A server serves nothing while it moves, which must not break a model that works.
-        if all(online) and not all(_added(online, record.blocks, -share)):
+        if all(self._online) and not all(_added(self._online, record.blocks, -share)):
             return None
         without = _added(now, record.blocks, -share)
         needed = [block for block in record.blocks.indices if not without[block]]
-        allowed = [span for span in self._spans(record) if all(block in span.indices for block in needed)]
-        best = max(allowed, key=lambda span: sorted(_added(without, span, share)))
+        starts, length = self._starts(record), len(record.blocks)
+        best = _best(
+            without, starts[max(0, needed[-1] - length + 1) : needed[0] + 1] if needed else starts, length, share
+        )
         for before, after in zip(sorted(now), sorted(_added(without, best, share)), strict=True):
             if before != after:
-                return best if before < quality * after else None
+                return best if is_worth_it(before, after) else None
         return None
 
     def is_first_in_line(self, peer: str, quality: float) -> bool:
@@ -60,13 +73,20 @@ class Placement:
         """Each block's tokens a second, over the servers in these states."""
         return [units / _UNITS for units in self._capacity(*states)]
 
-    def _spans(self, record: ServerRecord) -> list[Blocks]:
-        length = len(record.blocks)
-        return [Blocks(start, start + length) for start in range(self.model_blocks - length + 1)]
+    def _starts(self, record: ServerRecord) -> range:
+        return range(self.model_blocks - len(record.blocks) + 1)
 
     def _share(self, record: ServerRecord) -> int:
         """The tokens a second that a server adds to each of its blocks. An unmeasured one counts as typical."""
         return max(1, round(_UNITS * record.span_speed(record.throughput or self._typical_throughput)))
+
+    @cached_property
+    def _planned(self) -> list[int]:
+        return self._capacity(JOINING, ONLINE)
+
+    @cached_property
+    def _online(self) -> list[int]:
+        return self._capacity(ONLINE)
 
     @cached_property
     def _typical_throughput(self) -> float:
@@ -81,5 +101,14 @@ class Placement:
         return list(itertools.accumulate(steps[:-1]))
 
 
+def _best(capacity: Sequence[int], starts: Sequence[int], length: int, share: int) -> Blocks:
+    """Only the spans that hold the most of the weakest blocks need to be compared in full."""
+    least = min(capacity)
+    weakest = [0, *itertools.accumulate(held == least for held in capacity)]
+    most = max(weakest[start + length] - weakest[start] for start in starts)
+    spans = (Blocks(start, start + length) for start in starts if weakest[start + length] - weakest[start] == most)
+    return max(spans, key=lambda span: sorted(_added(capacity, span, share)))
+
+
 def _added(capacity: Sequence[int], span: Blocks, share: int) -> list[int]:
-    return [held + share * (span.start <= block < span.end) for block, held in enumerate(capacity)]
+    return [*capacity[: span.start], *[held + share for held in capacity[span.start : span.end]], *capacity[span.end :]]

@@ -1,12 +1,15 @@
 """Chooses the servers that a session's steps go through."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from random import Random
 from typing import NamedTuple, Self
+
+from msgspec import Struct
 
 from tepals.core.blocks import Blocks
 from tepals.core.records import ServerRecord
@@ -14,22 +17,26 @@ from tepals.core.records import ServerRecord
 HOP_SECONDS = 0.001  # what a hop costs in frames and wake-ups, even on loopback
 TIE = 0.05  # servers whose times differ by less than this share are chosen at random
 _LONGEST_QUEUE_SECONDS = 100.0
+_FEW_SERVERS, _HOLDERS_WEIGHED = 48, 4  # in a swarm of more than a few, only each block's best holders are weighed
+_MOST_TIMES_USUAL = 8.0  # a larger claim to speed draws no more training
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(Struct, frozen=True):
+    """A Struct, since thousands are made for one route."""
+
     peer: str
-    blocks: Blocks
+    start: int
+    end: int
     block_seconds: float
     rtt: float  # between the client and this server
     wait_seconds: float = 0.0  # paid once a step: its queue, and any penalty
-    next_rtts: Mapping[str, float] = field(default_factory=dict)  # between this server and others
+    next_rtts: Mapping[str, float] = {}  # between this server and others
 
     @classmethod
     def announced(cls, record: ServerRecord, rtt: float) -> Self:
         """A server as its record describes it."""
-        wait = min(record.queue_seconds, _LONGEST_QUEUE_SECONDS)
-        return cls(record.peer, record.blocks, 1 / max(record.throughput, 1.0), rtt, wait, record.next_rtts)
+        seconds, wait = 1 / max(record.throughput, 1.0), min(record.queue_seconds, _LONGEST_QUEUE_SECONDS)
+        return cls(record.peer, record.start, record.end, seconds, rtt, wait, record.next_rtts)
 
 
 @dataclass(frozen=True)
@@ -59,7 +66,32 @@ class _Path(NamedTuple):
 
 
 def fastest_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:
-    """The route with the shortest step, by dynamic programming over boundaries. The candidates must cover `blocks`."""
+    """The route with the shortest step, or in a large swarm nearly so. The candidates must cover `blocks`."""
+    if len(candidates) > _FEW_SERVERS:
+        candidates = _shortlist(candidates, blocks, rng)
+    return best_route(candidates, blocks, rng)
+
+
+def _shortlist(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[Candidate]:
+    first, last, draw = blocks.start, blocks.end, rng.random
+
+    def seconds_a_block(server: Candidate) -> float:
+        length = (server.end if server.end < last else last) - (server.start if server.start > first else first)
+        fixed = HOP_SECONDS + server.wait_seconds + server.rtt / 2
+        return (server.block_seconds + fixed / length) * (1 + TIE * draw()) if length > 0 else math.inf
+
+    chosen, lacking = [], [(1 << last) - (1 << first)] * _HOLDERS_WEIGHED  # as bits: blocks with under 1, 2, … holders
+    for server in sorted(candidates, key=seconds_a_block):
+        if lacking[-1] & (held := (1 << server.end) - (1 << server.start)):
+            chosen.append(server)
+            lacking = [fewer | (now & ~held) for fewer, now in zip([0, *lacking], lacking, strict=False)]
+        elif not lacking[-1]:
+            break
+    return chosen
+
+
+def best_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:
+    """By dynamic programming over boundaries, with every candidate."""
     noise = {server.peer: 1 + TIE * rng.random() for server in candidates}
     links_into: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for server in candidates:
@@ -67,17 +99,21 @@ def fastest_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) 
             links_into[peer][server.peer] = rtt / 2
 
     paths: dict[str, _Path] = {}  # the best way to have run the latest block on each of its holders
-    for block in blocks.indices:
+    # Between the ends of spans nothing changes, so a route gains nothing by changing servers there.
+    edges = {blocks.start, blocks.end, *(edge for server in candidates for edge in (server.start, server.end))}
+    for block, after in pairwise(sorted(edge for edge in edges if blocks.start <= edge <= blocks.end)):
         ranked = sorted(paths.values(), key=lambda path: path.seconds_home)
         extended = {}
         for server in candidates:
-            if not server.blocks.start <= block < server.blocks.end:
+            if not server.start <= block < server.end:
                 continue
             seconds, before = _best_arrival(server, paths, ranked, links_into[server.peer])
             best = _Path(seconds + (HOP_SECONDS + server.wait_seconds) * noise[server.peer], server, block, before)
             if server.peer in paths and paths[server.peer].seconds <= best.seconds:
                 best = paths[server.peer]
-            extended[server.peer] = best._replace(seconds=best.seconds + server.block_seconds * noise[server.peer])
+            extended[server.peer] = _Path(
+                best.seconds + (after - block) * server.block_seconds * noise[server.peer], *best[1:]
+            )
         paths = extended
 
     route, end = [], blocks.end
@@ -111,9 +147,10 @@ def step_seconds(route: Sequence[RemoteSpan], candidates: Sequence[Candidate]) -
 
 def draw_span(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> RemoteSpan:
     """A holder of the first of `blocks`, drawn in proportion to its speed, with as many of them as it has."""
-    holders = [server for server in candidates if server.blocks.start <= blocks.start < server.blocks.end]
-    (server,) = rng.choices(holders, [1 / (holder.block_seconds + holder.wait_seconds) for holder in holders])
-    return RemoteSpan(server.peer, blocks.start, min(server.blocks.end, blocks.end))
+    holders = [server for server in candidates if server.start <= blocks.start < server.end]
+    least = statistics.median_high(holder.block_seconds for holder in holders) / _MOST_TIMES_USUAL
+    (server,) = rng.choices(holders, [1 / (max(each.block_seconds, least) + each.wait_seconds) for each in holders])
+    return RemoteSpan(server.peer, blocks.start, min(server.end, blocks.end))
 
 
 def spread_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:

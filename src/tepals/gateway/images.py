@@ -10,9 +10,9 @@ from typing import Any
 
 import httpx2
 
+from tepals.core.extras import import_extra
 from tepals.gateway.config import MAX_IMAGE_ASPECT, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 from tepals.gateway.errors import ApiError
-from tepals.model.extras import import_extra
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 20.0

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.model.extras import import_extra
+from tepals.core.extras import import_extra
 from tepals.model.families import Family
 from tepals.model.packing import PackedBatch
 from tepals.model.stock import StockBlocks

@@ -14,11 +14,11 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.core.extras import import_extra
 from tepals.core.messages import LoraLayer
 from tepals.core.text import one_line
 from tepals.model.anatomy import building, empty_layers, find_layers, skeleton
 from tepals.model.checkpoint import Checkpoint
-from tepals.model.extras import import_extra
 from tepals.model.lora import Lora, check_layers
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

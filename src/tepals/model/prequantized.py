@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from tepals.core.errors import CheckpointError
+from tepals.core.extras import import_extra
 from tepals.core.text import one_line
-from tepals.model.extras import import_extra
 from tepals.model.quantized import bitsandbytes
 
 # Their fast kernels are code that transformers would fetch from the Hub, so their weights are expanded as they load.

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tepals.model.extras import import_extra
+from tepals.core.extras import import_extra
 from tepals.model.kernels import Kernel
 
 _GROUP = 64  # weights that share a scale, in 4 bits

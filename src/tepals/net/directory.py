@@ -6,6 +6,7 @@ judged alone, by every node that stores it and by every reader.
 
 import asyncio
 import hashlib
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -25,7 +26,7 @@ BUCKETS = [f"tepals.servers.v1.{index}" for index in range(16)]
 _BUCKET_IDS = {name: DHTID.generate(name) for name in BUCKETS}
 _SIGNED_AS = b"tepals server record v1\0"  # keeps these signatures from meaning anything elsewhere
 _CLOCK_SLACK = 60.0
-_READ_WIDTH = 8  # nodes asked for each bucket; five of them hold it
+_REPLICAS, _READ_WIDTH = 5, 8  # nodes that hold each bucket, and that are asked for it
 _WALK_SECONDS = 20.0
 
 
@@ -84,23 +85,39 @@ class RecordStorage(DHTLocalStorage):  # type: ignore[misc]
 
 
 async def publish(dht: Any, record: ServerRecord, identity: Identity) -> bool:
-    """Whether any node stored it."""
-    key, value = bucket_of(record.peer), seal(record, identity)
-    unheard = dht.protocol.client_mode  # nobody would ask this node for its own copy
-    return bool(await _bounded(dht.store(key, value, record.expires, subkey=record.peer, exclude_self=unheard)))
+    """Whether any node stored it. hivemind's own `store` would first download the whole bucket from each of them."""
+    key, value = _BUCKET_IDS[bucket_of(record.peer)], msgspec.msgpack.encode(seal(record, identity))
+
+    async def store(node: Any, peer: Any) -> bool:
+        if node == dht.node_id:
+            return bool(dht.protocol.storage.store(key, value, record.expires, record.peer))
+        return any(await dht.protocol.call_store(peer, [key], [value], record.expires, [record.peer]) or ())
+
+    async def store_everywhere() -> bool:
+        beside = DHTID(key ^ 1)  # it has the same neighbours, and no value
+        unheard = dht.protocol.client_mode  # nobody would ask this node for its own copy
+        nearest = (await dht.find_nearest_nodes([beside], k_nearest=_REPLICAS, exclude_self=unheard))[beside]
+        return any(await asyncio.gather(*itertools.starmap(store, nearest.items())))
+
+    return bool(await _bounded(store_everywhere()))
 
 
-async def read(dht: Any, on_record: Callable[[ServerRecord], None]) -> None:
-    """Reports valid records as they arrive, so that a slow node delays nobody. A server may be reported many times."""
-    keys = list(_BUCKET_IDS.values())
+async def read(dht: Any, on_record: Callable[[ServerRecord], None], buckets: Collection[str] = BUCKETS) -> int:
+    """Reports valid records as they arrive, so that a slow node delays nobody. A server may be reported many times.
+
+    Returns the bytes of all those reports.
+    """
+    keys, received = [_BUCKET_IDS[name] for name in buckets], 0
     table = dht.protocol.routing_table
     peers = {node: peer for key in keys for node, peer in table.get_nearest_neighbors(key, _READ_WIDTH)}
 
     def report(key: Any, found: Any) -> None:
+        nonlocal received
         if found is not None and isinstance(found.value, DictionaryDHTValue):
             # `items` would first obey the dictionary's own size limit, which the sender chose.
             for subkey, (value, expires) in list(found.value.data.items()):
                 if record := _verified(key, subkey, value, expires):
+                    received += len(value)
                     on_record(record)
 
     async def ask(node: Any, queries: Collection[Any]) -> dict[Any, tuple[tuple[Any, ...], bool]]:
@@ -125,6 +142,7 @@ async def read(dht: Any, on_record: Callable[[ServerRecord], None]) -> None:
         visited_nodes={key: {dht.node_id} for key in keys},
     )
     await _bounded(walk)
+    return received
 
 
 async def _bounded(walk: Awaitable[object]) -> object:

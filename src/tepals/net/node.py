@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 PROTOCOL = "/tepals/1"
 _REJOIN_SECONDS = 10.0
+_READING_BYTES_A_SECOND = 64 << 10
 _GREETINGS = 3  # a peer that has only just started may miss the first
 
 
@@ -50,6 +51,7 @@ class Node:
         self._on_stream = on_stream
         self._running = asyncio.Event()
         self.running_since = -math.inf  # when its daemon was last restarted; infinite while it is down
+        self.rest_seconds = 0.0  # between readings that could wait; it grows with the swarm
         self.nat = Nat(self)
         self._relays_of: dict[str, list[str]] = {}  # other servers', from their records
 
@@ -94,7 +96,9 @@ class Node:
         await self._ready()
         return await directory.publish(self.dht, record, self.identity)
 
-    async def read_directory(self, on_record: Callable[[ServerRecord], None]) -> None:
+    async def read_directory(
+        self, on_record: Callable[[ServerRecord], None], buckets: Collection[str] = directory.BUCKETS
+    ) -> None:
         await self._ready()
         relays_of = {}
 
@@ -103,8 +107,9 @@ class Node:
                 relays_of[record.peer] = self._relays_of[record.peer] = record.relays
             on_record(record)
 
-        await directory.read(self.dht, note)
-        self._relays_of = relays_of
+        self.rest_seconds = await directory.read(self.dht, note, buckets) / _READING_BYTES_A_SECOND
+        if len(buckets) == len(directory.BUCKETS):
+            self._relays_of = relays_of
 
     async def records(self) -> list[ServerRecord]:
         """The newest record of every server in the swarm."""

@@ -53,6 +53,10 @@ class Announcer:
             await asyncio.sleep(self._config.update_period)
             await self.announce()
 
+    async def rest(self, seconds: float) -> None:
+        """Waits before the directory is read again: longer than this, if it is large."""
+        await asyncio.sleep(max(seconds, self._node.rest_seconds))
+
     async def others(self) -> list[ServerRecord]:
         """The records of this model's other servers, in every state."""
         own = self.record
@@ -72,7 +76,7 @@ class Announcer:
             if (tokens := upload / (2 * 4 * hidden_size)) > _CLEAR_GAIN * self.record.network_throughput:
                 logger.info("Its uplink carries %.0f Mbit/s", upload * 8 / 1e6)
                 await self.announce(network_throughput=tokens)
-            await asyncio.sleep(_UPLINK_SECONDS if upload else 3 * self._config.update_period)
+            await self.rest(_UPLINK_SECONDS if upload else 3 * self._config.update_period)
 
     async def keep_surveying(self, dialer: Dialer, neighbours: Neighbours) -> None:
         """Measures the links to the servers that a route may visit next, for clients to route by."""
@@ -94,4 +98,4 @@ class Announcer:
             self.record = replace(self.record, next_rtts=measured)
             if news:
                 await self.announce()
-            await asyncio.sleep(doubling(_FIRST_SURVEY_SECONDS, survey, 3 * self._config.update_period))
+            await self.rest(doubling(_FIRST_SURVEY_SECONDS, survey, 3 * self._config.update_period))

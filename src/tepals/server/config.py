@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import MAX_IDLE_SECONDS
+from tepals.core.placement import USUAL_QUALITY
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
     block_indices: Blocks | None = None  # None chooses a span, and moves when the swarm needs it
     num_blocks: int | None = None  # None is as many as fit
-    balance_quality: float = 0.75
+    balance_quality: float = USUAL_QUALITY
     mean_balance_check_period: float = 30.0
     public_name: str = ""
     dht_prefix: str = ""

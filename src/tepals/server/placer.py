@@ -27,7 +27,7 @@ async def choose_span(announcer: Announcer) -> Blocks:
 async def wait_for_better_span(announcer: Announcer, config: ServerConfig) -> Blocks:
     waited, quality = 0, config.balance_quality
     while True:
-        await asyncio.sleep(config.mean_balance_check_period * random.uniform(0.5, 1.5))
+        await announcer.rest(config.mean_balance_check_period * random.uniform(0.5, 1.5))
         placement = await _placement(announcer)
         if (own := placement.records[-1]).state != ONLINE:
             continue

@@ -52,7 +52,9 @@ class Server:
         self._checkpoint, self._config = checkpoint, config
         self._node = Node(node_config, lambda *stream: self._door.serve_link(*stream))
         self._dialer = Dialer(self._node, limits.MAX_UNSENT_BYTES)
-        self._neighbours = Neighbours(self._dialer, lambda: self._announcer.others())
+        self._neighbours = Neighbours(
+            self._dialer, lambda: self._announcer.others(), lambda seconds: self._announcer.rest(seconds)
+        )
         self._compute = ComputeThread()
         self._worker: Worker | None = None
         self._stopping = asyncio.Event()

@@ -14,9 +14,9 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.core.extras import import_extra
 from tepals.core.text import one_line
 from tepals.model.checkpoint import Checkpoint
-from tepals.model.extras import import_extra
 from tepals.model.families import traits_of
 
 Message = Mapping[str, Any]  # its content is a text, or parts: {"type": "text", "text"} and {"type": "image", "image"}

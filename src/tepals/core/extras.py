@@ -1,4 +1,4 @@
-"""Imports the libraries that only some servers need."""
+"""Imports the libraries that only some users need."""
 
 from importlib import import_module
 from typing import Any

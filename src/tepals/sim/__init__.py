@@ -1,0 +1,1 @@
+"""A large swarm in virtual time, placed and routed by core's own code."""

@@ -1,0 +1,54 @@
+"""What simulations tell an operator."""
+
+import statistics
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tepals.sim.swarm import Sample, Simulation
+from tepals.sim.world import World
+
+MOST_SERVERS = 2048  # that a search tries
+_WARM_UP = 0.1  # the share of a run that is left out, as the first downloads are under way
+
+
+class Summary(NamedTuple):
+    availability: float
+    online: float
+    speed: float  # these three are medians, over the times at which the model worked
+    capacity: float
+    balance: float  # the capacity, as a share of its bound
+    moves: int
+
+
+def summarize(samples: Sequence[Sample]) -> Summary:
+    counted = samples[int(_WARM_UP * len(samples)) :]
+    working = [sample for sample in counted if sample.capacity]
+    return Summary(
+        availability=len(working) / len(counted),
+        online=statistics.mean(sample.online for sample in counted),
+        speed=statistics.median([sample.speed for sample in working if sample.speed] or [0]),
+        capacity=statistics.median([sample.capacity for sample in working] or [0]),
+        balance=statistics.median([sample.capacity / sample.bound for sample in working] or [0]),
+        moves=sum(sample.moves for sample in counted),
+    )
+
+
+def servers_needed(world: World, kind: str, availability: float) -> tuple[int, Summary] | None:
+    """About the fewest volunteers of one kind that keep the model working for that share of the time."""
+    if not (length := world.span_length(kind)):
+        return None
+    summaries: dict[int, Summary] = {}
+
+    def is_enough(count: int) -> bool:
+        summaries[count] = summarize(list(Simulation(replace(world, servers={kind: count})).run()))
+        return summaries[count].availability >= availability
+
+    low = high = -(-world.model_blocks // length)
+    while high <= MOST_SERVERS and not is_enough(high):
+        low, high = high + 1, 2 * high
+    if high > MOST_SERVERS:
+        return None
+    count = low + bisect_left(range(low, high), True, key=is_enough)
+    return count, summaries[count]

@@ -1,0 +1,122 @@
+"""Servers that claim the right model, and compute something else."""
+
+from functools import partial
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+import tepals
+from tepals.core.audit import sessions_until_audit
+from tests import sabotage
+from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, save_random, states, tokens
+from tests.swarm import wait_until
+
+PROMPT = tokens(1, 20)
+
+
+@pytest.fixture(scope="module")
+def cast(shared, llama, tmp_path_factory):
+    """Routes prefer `liar` for blocks 0:4, and the others hold the whole model. `impostor` has other weights."""
+    folder = tmp_path_factory.mktemp("cast")
+    other = save_random(folder / "other", llama_config(), seed=1)
+    servers = {
+        "liar": shared.launch(
+            llama, "0:4", "--throughput", "1e9", sabotage=partial(sabotage.computes_wrongly, folder / "how")
+        ),
+        "impostor": shared.launch(
+            llama, "0:8", "--throughput", "1", sabotage=partial(sabotage.runs_other_weights, other)
+        ),
+        "honest": shared.launch(llama, "0:8", "--throughput", "10"),
+        "coarse": shared.launch(llama, "0:8", "--throughput", "2", "--torch_dtype", "bfloat16"),
+        "spare": shared.launch(llama, "0:8", "--throughput", "3"),
+    }
+    return SimpleNamespace(switch=folder / "how", **{name: server.started().id for name, server in servers.items()})
+
+
+@pytest.fixture
+def client(shared, cast, llama):
+    def connect(how, *names, **options):
+        cast.switch.write_text(how)
+        return shared.client(llama, allowed_servers=[getattr(cast, name) for name in names], **options)
+
+    yield connect
+    shared.managers.pop().shutdown()
+
+
+def is_wrong(remote, peer):
+    return remote.remote_blocks.sequence_manager.connection().view.is_wrong(peer)
+
+
+@pytest.mark.parametrize("how", ["skip", "noise"])
+def test_in_strict_mode_no_wrong_result_is_returned(client, cast, local, how):
+    remote = client(how, "liar", "honest", "spare", strict_audit=True)
+    with remote.inference_session() as session:
+        assert_same(
+            remote.generate(PROMPT, **exactly(8, num_beams=2)), local.generate(PROMPT, **exactly(8, num_beams=2))
+        )
+    ((span, positions, banned),) = [vars(each).values() for each in session.wrong_answers]
+    assert (span.peer_id, len(positions), banned) == (cast.liar, 0, True)
+    assert not is_wrong(remote, cast.honest) and not is_wrong(remote, cast.spare)
+
+
+def test_a_server_that_turns_bad_is_banned_its_work_redone_and_the_positions_told(client, cast, llama, caplog):
+    remote, hidden = client("", "liar", "honest", "spare", audit_rate=1), states(1, 12)
+    with remote.inference_session() as session:
+        session.step(hidden[:, :6])
+        cast.switch.write_text("skip")
+        session.step(hidden[:, 6:10])
+        (report,) = wait_until(lambda: session.wrong_answers, "the verdict")
+        assert_close(session.step(hidden[:, 10:]), local_blocks(llama, hidden)[:, 10:])
+    assert (report.span.peer_id, report.positions) == (cast.liar, range(6, 10)) and "positions 6 to 9" in caplog.text
+    assert cast.liar not in [span.peer_id for span in session.route]
+
+
+def test_by_default_a_liar_is_caught_among_forty_requests(client, cast):
+    remote = client("noise", "liar", "honest", "spare", audit_rate=tepals.ClientConfig().audit_rate)
+    remote.config.allowed_servers, blocks = None, remote.transformer.h[:4]
+    remote.config.blocked_servers = [cast.impostor]
+    for _ in range(39):
+        blocks(states(1, 4))
+    wait_until(lambda: is_wrong(remote, cast.liar), "the verdict")
+    gaps = [sessions_until_audit(0.05, rng) for rng in [Random(0)] * 5000]
+    assert max(gaps) <= 39 and sum(gaps) / len(gaps) == pytest.approx(20, abs=0.5)
+
+
+def test_a_lying_witness_is_the_one_that_is_banned(client, cast, llama):
+    remote = client("skip", "honest", strict_audit=False)
+    with remote.transformer.h[:4].inference_session() as session:
+        remote.config.allowed_servers, remote.config.strict_audit = [cast.impostor, cast.honest, cast.spare], True
+        view = remote.remote_blocks.sequence_manager.connection().view
+        view.note_busy(cast.spare), remote.remote_blocks.sequence_manager.update()
+        assert_close(session.step(states(1, 5)), local_blocks(llama, states(1, 5), 0, 4))
+    assert [is_wrong(remote, peer) for peer in (cast.impostor, cast.honest, cast.spare)] == [True, False, False]
+
+
+def test_with_no_third_server_the_error_names_both_unless_the_client_may_compute(client, cast, local):
+    remote = client("skip", "liar", "honest", audit_rate=1)
+    remote(PROMPT)
+    wait_until(lambda: remote.remote_blocks.sequence_manager.connection().view.is_disputed(cast.liar), "the dispute")
+    with pytest.raises(tepals.DisputeError, match=f"{cast.liar} and {cast.honest}.*blocks 0:4"):
+        remote(PROMPT)
+    remote.config.audit_download = True
+    assert_close(remote(PROMPT).logits, local(PROMPT).logits)
+    assert is_wrong(remote, cast.liar) and not is_wrong(remote, cast.honest)
+
+
+def test_a_server_cannot_frame_the_next_by_passing_on_other_states(client, cast, local):
+    remote = client("forward", "liar", "honest", "spare", strict_audit=True)
+    with remote.inference_session() as session:
+        assert_close(remote(PROMPT).logits, local(PROMPT).logits)
+    assert [(each.span.start, each.banned) for each in session.wrong_answers] == [(4, False)]
+    assert not is_wrong(remote, cast.honest) and not is_wrong(remote, cast.spare)
+
+
+def test_honest_servers_of_different_precisions_agree_and_strictness_needs_two(client, cast):
+    remote = client("", "honest", "coarse", strict_audit=True)
+    with remote.inference_session() as session:
+        remote.generate(PROMPT, **exactly(30))
+    assert not session.wrong_answers
+    remote.config.allowed_servers = [cast.honest]
+    with pytest.raises(tepals.NoRouteError, match="second server of blocks 0:8"):
+        remote(PROMPT)
