@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test fuzz lint format benchmark constraints
+.PHONY: demo test fuzz gpu lint format benchmark constraints
 
 demo: $(INSTALLED)
 	@$(BIN)/tepals demo $(ARGS)
@@ -15,6 +15,11 @@ test: $(INSTALLED)
 fuzz: $(INSTALLED)
 	FUZZ=1 $(BIN)/python -m pytest --numprocesses auto --timeout 0 -m hypothesis $(ARGS)
 
+# Needs only torch, transformers and pytest: CONTRIBUTING.md has the install command.
+gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest --confcutdir tests/model tests/model/test_captured.py tests/model/test_device.py
+	PYTHONPATH=src $(PYTHON) -m benchmarks.span $(ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,7 +31,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 
 benchmark: $(INSTALLED)
-	$(BIN)/python benchmarks/swarm.py $(ARGS)
+	$(BIN)/python -m benchmarks.swarm $(ARGS)
 
 # Pins what .venv holds now. torch's pin drops its build, such as +cpu, so that any machine can meet it.
 constraints:

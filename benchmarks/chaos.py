@@ -10,18 +10,16 @@ import signal
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from random import Random
-from tempfile import TemporaryDirectory
-
-os.environ["OMP_NUM_THREADS"] = "1"
 
 import psutil
 import torch
 
+from benchmarks.rig import quiet_swarm
 from tests.cable import Cables
 from tests.models import exactly, llama_config, local_model, save_random, tokens
-from tests.swarm import PATIENCE, Swarm, record_of, wait_until
+from tests.swarm import PATIENCE, record_of, wait_until
 from tests.training import gradients
 
 SPANS = ["0:4", "4:8", "0:5", "3:8", "0:8"]  # the last is the one that is never harmed, and is used last of all
@@ -153,23 +151,18 @@ def main():
     parser.add_argument("--minutes", type=float, default=20, help="the least that it lasts")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    with TemporaryDirectory() as folder:
-        swarm = Swarm(folder)
-        try:
-            chaos, began = Chaos(swarm, save_random(f"{folder}/model", llama_config()), args.seed), time.monotonic()
-            print(f"{'minute':6}{'generations':>13}{'the client':>22}{'the unharmed server':>23}")
-            with chaos.busy():
-                while True:
-                    for fault in chaos.rng.sample(FAULTS, len(FAULTS)):
-                        chaos.strike(fault)
-                    minutes, count = (time.monotonic() - began) / 60, chaos.counts["generations"]
-                    print(f"{minutes:6.1f}{count:13}  {chaos.usage()}", flush=True)
-                    if minutes >= args.minutes and count >= args.generations:
-                        break
-            chaos.wait_for_free_pages()
-        finally:
-            with redirect_stdout(None):
-                swarm.__exit__()
+    with quiet_swarm() as swarm:
+        chaos, began = Chaos(swarm, save_random(swarm.folder / "model", llama_config()), args.seed), time.monotonic()
+        print(f"{'minute':6}{'generations':>13}{'the client':>22}{'the unharmed server':>22}")
+        with chaos.busy():
+            while (time.monotonic() - began) / 60 < args.minutes or chaos.counts["generations"] < args.generations:
+                for fault in chaos.rng.sample(FAULTS, len(FAULTS)):
+                    chaos.strike(fault)
+                print(
+                    f"{(time.monotonic() - began) / 60:6.1f}{chaos.counts['generations']:13}  {chaos.usage()}",
+                    flush=True,
+                )
+        chaos.wait_for_free_pages()
     print(
         ", ".join(
             f"{chaos.counts[name]} {name}" for name in ["generations", "training steps", "wrong", "hung", "failed"]

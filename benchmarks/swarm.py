@@ -4,20 +4,17 @@ Three servers, two spares and a bootstrap node: float32, one thread a process, o
 """
 
 import argparse
-import os
 import signal
 import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
-
-os.environ["OMP_NUM_THREADS"] = "1"
 
 import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.rig import generate
 from tepals import AutoDistributedModelForCausalLM
 from tepals.cli.demo import DEFAULT_MODEL
 from tepals.cli.local_swarm import LocalSwarm
@@ -27,33 +24,8 @@ from tepals.model.checkpoint import Checkpoint
 NEW_TOKENS, LONG_PROMPT, CROWD, CROWD_STEPS, REPEATS = 48, 512, 16, 24, 5
 
 
-class Stopwatch:
-    """A streamer that notes when each token comes, and can act halfway."""
-
-    def __init__(self, halfway=lambda: None):
-        self.times, self.halfway = [], halfway
-
-    def put(self, _):
-        self.times.append(time.perf_counter())
-        if len(self.times) == NEW_TOKENS // 2:
-            self.halfway()
-
-    def end(self):
-        pass
-
-    def gaps(self):
-        """The wait for each new token."""
-        return [later - earlier for earlier, later in pairwise(self.times)]
-
-
 def prompt(length, seed=0):
     return torch.randint(100, 40_000, (1, length), generator=torch.Generator().manual_seed(seed))
-
-
-def generate(model, ids, count=NEW_TOKENS, halfway=lambda: None):
-    watch = Stopwatch(halfway)
-    tokens = model.generate(ids, max_new_tokens=count, min_new_tokens=count, do_sample=False, streamer=watch)
-    return tokens, watch.gaps()
 
 
 def decode(model, _):
@@ -64,9 +36,9 @@ def first_token(model, seed):
     return generate(model, prompt(LONG_PROMPT, seed), 1)[1][0]
 
 
-def crowd(model, _):
+def crowd(model, _, size=CROWD):
     hidden = torch.randn(CROWD_STEPS, 1, 1, model.config.hidden_size)
-    together = threading.Barrier(CROWD)
+    together = threading.Barrier(size)
 
     def converse(_):
         together.wait()
@@ -75,9 +47,9 @@ def crowd(model, _):
                 session.step(step)
 
     began = time.perf_counter()
-    with ThreadPoolExecutor(CROWD) as pool:
-        list(pool.map(converse, range(CROWD)))
-    return CROWD * CROWD_STEPS / (time.perf_counter() - began)
+    with ThreadPoolExecutor(size) as pool:
+        list(pool.map(converse, range(size)))
+    return size * CROWD_STEPS / (time.perf_counter() - began)
 
 
 def seen_speed(blocks):
@@ -133,7 +105,9 @@ def main():
             child = swarm.start_server(folder, span, *flags)
             print(child.wait_for(r"Started: (.*)"))
             servers[child.wait_for(r"/p2p/(\w+)")] = child
-        remote = AutoDistributedModelForCausalLM.from_pretrained(folder, initial_peers=[address], kernels=args.kernels)
+        remote = AutoDistributedModelForCausalLM.from_pretrained(
+            folder, initial_peers=[address], kernels=args.kernels, audit_rate=0
+        )
         print(f"\n{'':28}{'swarm':>8}{'local':>8}")
         remote.config.allowed_servers = list(servers)[:3]
         for name, trial in ("decode, tokens/s", decode), (f"first token of {LONG_PROMPT}, s", first_token):

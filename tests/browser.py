@@ -5,7 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.swarm import PATIENCE, need_program
+from tests.needs import need_program
+from tests.swarm import PATIENCE
 
 HOSTILE = '<img src=x onerror="alert(1)">\x1b[31m\nnext'
 

@@ -7,7 +7,6 @@ libraries once, which brings a start from six seconds down to half of one.
 import multiprocessing
 import os
 import re
-import shutil
 import signal
 import socket
 import sys
@@ -18,7 +17,6 @@ from functools import cached_property
 from pathlib import Path
 
 import psutil
-import pytest
 
 import tepals
 from tepals.cli.main import main
@@ -47,19 +45,6 @@ def free_port():
 
 def family(pid):
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-
-
-def _need(met, reason):
-    if not met:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def need_program(name, package=None):
-    _need(shutil.which(name), f"needs {name}: sudo apt-get install {package or name}")
-
-
-def need_root():
-    _need(os.geteuid() == 0, "needs root: sudo make test")
 
 
 def _child(log, target, args, sabotage):

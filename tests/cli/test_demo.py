@@ -18,7 +18,8 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.models import SMOL, local_model
-from tests.swarm import need_program, wait_until
+from tests.needs import need_program
+from tests.swarm import wait_until
 
 ROOT = Path(__file__).parents[2]
 

@@ -137,7 +137,8 @@ def test_one_huge_old_session_starves_nobody_for_long():
     ask(scheduler, honest := scheduler.open(b"honest", 99, SPAN, 1, "honest"), 16)
     assert turn(scheduler).queued == [honest]
     ask(scheduler, hog, 1)
-    assert turn(scheduler, later := 2 + STARVING_SECONDS).evicted == [hog] and honest.length == 16
+    later = 2 + STARVING_SECONDS
+    assert turn(scheduler, later).evicted == [hog] and honest.length == 16
     ask(scheduler, again := scheduler.open(b"again", 0, SPAN, later, "greedy"), 120)
     assert turn(scheduler, later).queued == [again]
 

@@ -17,7 +17,7 @@ from tepals.model.loading import load_span
 from tepals.model.packing import Segment
 from tepals.model.span import SpanSettings
 from tests.models import assert_close, llama_config, local_blocks, save_random, states
-from tests.swarm import need_program
+from tests.needs import need_program
 
 BLOCKS = Blocks(2, 6)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

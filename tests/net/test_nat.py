@@ -10,7 +10,7 @@ import pytest
 import tepals
 from tepals.net import node
 from tests.models import assert_close, local_blocks, states
-from tests.swarm import need_program, need_root
+from tests.needs import need_program, need_root
 
 WAN, ROUTER, HOME = (f"tepals-{os.getpid()}-{name}" for name in ("wan", "router", "home"))
 FORWARDED_PORT = 4002

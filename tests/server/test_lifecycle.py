@@ -14,7 +14,8 @@ import tepals
 from tepals.core.blocks import Blocks
 from tests import sabotage
 from tests.models import OnToken, assert_close, assert_same, exactly, tokens
-from tests.swarm import free_port, need_program, record_of, wait_until
+from tests.needs import need_program
+from tests.swarm import free_port, record_of, wait_until
 
 PROMPT = tokens(1, 8)
 RESTLESS = ["--mean_balance_check_period", "0.5", "--update_period", "1", "--expiration", "5"]

@@ -1,0 +1,70 @@
+"""Times a model's blocks in one process, on the accelerator if there is one. It needs no hivemind."""
+
+import argparse
+import statistics
+import time
+
+import torch
+
+from tepals.core.blocks import Blocks
+from tepals.core.pages import pages_for
+from tepals.model.checkpoint import Checkpoint
+from tepals.model.inputs import Inputs
+from tepals.model.loading import load_span
+from tepals.model.packing import Segment
+from tepals.model.pruning import resolve_dtype
+from tepals.model.sizing import BlockSize
+from tepals.model.span import SpanSettings, resolve_device
+
+SHAPES = [(1, 1, 64), (16, 1, 64), (1, 1, 1000), (1, 128, 0)]  # sessions, new tokens, earlier tokens
+
+
+def seconds(work, repeats=15):
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def bandwidth(device):
+    """Bytes a second, of the quickest plain read that torch has."""
+    table, row = torch.ones(1 << 16, 2048, device=device), torch.ones(2048, device=device)
+    reads = table.sum, table.max, lambda: (table @ row)[0]
+    return max(table.nbytes / seconds(lambda read=read: float(read()), 5) for read in reads)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--torch_dtype", default="float32")
+    parser.add_argument("--quant_type", default="none")
+    args = parser.parse_args()
+    checkpoint, device = Checkpoint(args.model), resolve_device(args.device)
+    config = checkpoint.config()
+    blocks, dtype = Blocks(0, config.num_hidden_layers), resolve_dtype(args.torch_dtype, config)
+    print(f"{torch.get_num_threads()} thread(s); {device} reads {(peak := bandwidth(device)) / 1e9:.1f} GB/s")
+    for tuned in True, False:
+        how = {"devices": (device,), "dtype": dtype, "quant_type": args.quant_type, "tuned": tuned}
+        span = load_span(checkpoint, SpanSettings(blocks=blocks, cache_tokens=2048, **how))
+        kept_as = torch.bfloat16 if {"native", "packed16"} & set(span.kernels) else dtype
+        weights = len(blocks) * BlockSize.of(config, kept_as, args.quant_type).stored
+        print(span.path)
+        for sessions, new, past in SHAPES:
+            width = pages_for(past + new)
+            tables = [[list(range(nth * width, (nth + 1) * width))] for nth in range(sessions)]
+            if past:
+                span.run(
+                    [Segment(Inputs(torch.randn(1, past, config.hidden_size)), 0, each) for each in tables], blocks
+                )
+            steps = [Segment(Inputs(torch.randn(1, new, config.hidden_size)), past, each) for each in tables]
+            taken = seconds(lambda steps=steps, span=span: span.run(steps, blocks), 15 if new == 1 else 3)
+            print(
+                f"  {sessions:2} x {new:3} after {past:4}: {1000 * taken:7.1f} ms, weights at {weights / taken / peak:.0%} of that"
+            )
+
+
+if __name__ == "__main__":
+    main()
