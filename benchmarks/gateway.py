@@ -1,12 +1,9 @@
 """Times the gateway against the Python API, on one swarm of three servers. Run it on an idle machine."""
 
 import argparse
-import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-
-os.environ["OMP_NUM_THREADS"] = "1"
 
 import openai
 from transformers import AutoTokenizer

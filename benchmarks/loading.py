@@ -1,14 +1,11 @@
 """The peak memory of a server and of a client that load parts of a synthetic checkpoint of several GB. Linux only."""
 
 import json
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 from safetensors.torch import save_file

@@ -2,14 +2,11 @@
 
 import argparse
 import math
-import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pydoc_data.topics import topics
-
-os.environ["OMP_NUM_THREADS"] = "1"
 
 import psutil
 import torch

@@ -11,6 +11,9 @@ COPY --chown=$MAMBA_USER:$MAMBA_USER src src
 RUN pip install --no-cache-dir --constraint constraints.txt '.[all]'
 
 USER 0
+# The native kernel is compiled for the host's processor, when a server first starts.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN install --directory --owner 1000 /data /swarm /home/tepals && useradd --uid 1000 tepals
 
 USER 1000
