@@ -2,6 +2,7 @@
 
 import gc
 
+import peft  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import tepals.client.auto

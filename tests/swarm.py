@@ -22,7 +22,7 @@ import tepals
 from tepals.cli.main import main
 from tests.daemon import use_unpacked_daemon
 
-PATIENCE = 90
+PATIENCE = float(os.environ.get("TEST_PATIENCE", "90"))  # seconds; a lower figure makes a failing test quicker
 
 use_unpacked_daemon()
 

@@ -48,7 +48,7 @@ def test_a_family_is_exact_on_its_path(split, family):
     for server in servers:
         assert ("a session at a time" in server.log) == (family in UNPAGED.split()) and "WARNING" not in server.log
     assert_same_gradients(remote, local, words(2, 12), left_padded(2, 12, 4))
-    attention = r".*\.\d+\.(self_attn|self_attention|linear_attn)\.\w*(proj|dense|value)\w*"
+    attention = r"(?!.*vision).*\.\d+\.(self_attn|self_attention|linear_attn)\.\w*(proj|dense|value)\w*"
     adapted = share_lora(remote, local, target_modules=attention)
     assert_same_gradients(remote, adapted, words(2, 12))
     with torch.no_grad(), remote.inference_session():

@@ -42,7 +42,7 @@ def test_twenty_lora_steps_follow_the_local_curve_though_a_server_is_killed(smol
     ids = AutoTokenizer.from_pretrained(SMOL)("Tepals are neither petals nor sepals.", return_tensors="pt").input_ids
 
     def losses(model, halfway=lambda: None):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
         for step in range(20):
             loss = model(ids, labels=ids).loss
             if step == 10:

@@ -43,10 +43,13 @@ def test_one_of_several_redundant_servers_closes_a_gap():
     assert moves(server("a", 0, 4), server("b", 4, 8, JOINING), server("c", 0, 4)) == {}
 
 
-def test_a_move_needs_a_clear_gain():
-    crowd = [server("a", 0, 4, throughput=1000, movable=False), server("b", 0, 4, throughput=20)]
-    assert moves(*crowd, server("c", 4, 8, throughput=100)) == {}
-    assert moves(*crowd, server("c", 4, 8, throughput=50)) == {"b": Blocks(4, 8)}
+@pytest.mark.parametrize(
+    ("mover", "left", "right", "moved"),
+    [(20, 60, 65, False), (20, 1000, 50, True), (2, 100, 90, False), (2, 100, 80, True)],
+)
+def test_a_move_needs_a_clear_gain_or_among_many_a_block_well_below_the_average(mover, left, right, moved):
+    fixed = server("a", 0, 4, throughput=left, movable=False), server("c", 4, 8, throughput=right, movable=False)
+    assert moves(*fixed, server("b", 0, 4, throughput=mover)) == ({"b": Blocks(4, 8)} if moved else {})
 
 
 def test_a_sole_holder_moves_only_if_the_model_is_broken_and_keeps_its_blocks_covered():

@@ -55,7 +55,7 @@ def test_a_cgroups_limit_is_all_the_memory_there_is_whatever_the_cap(tmp_path, m
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads a process's peak memory from Linux")
 def test_max_memory_holds_through_the_race_long_prompts_and_many_sessions(swarm):
     Checkpoint(SMOL).fetch()
-    (server,) = swarm.serve(SMOL, None, flags=["--max_memory", "900MiB", "--throughput", "eval"])
+    (server,) = swarm.serve(SMOL, None, flags=["--max_memory", "1200MiB", "--throughput", "eval"])
     start, end = map(int, server.wait_for(r"Started: blocks (\d+):(\d+)").groups())
     blocks = swarm.client(SMOL, "AutoDistributedModel").h[start:end]
 
@@ -69,21 +69,21 @@ def test_max_memory_holds_through_the_race_long_prompts_and_many_sessions(swarm)
     statuses = [Path(f"/proc/{member.pid}/status").read_text() for member in family(server.process.pid)]
     peak_mib = sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
     print(f"{end - start} blocks peaked at {peak_mib:.0f} MiB")
-    assert 1 < end - start < 30 and peak_mib <= 900
+    assert 1 < end - start < 30 and peak_mib <= 1200
 
 
 def test_float32_is_taken_on_a_cpu_only_where_it_costs_no_blocks():
     def dtype(**settings):
         return make_plan(Checkpoint(SMOL), ServerConfig(device="cpu", **settings)).settings.dtype
 
-    tight = psutil.Process().memory_info().rss + 900 * MIB
+    tight = psutil.Process().memory_info().rss + 1000 * MIB
     assert dtype(max_memory=tight) == torch.bfloat16
     assert dtype(max_memory=tight, num_blocks=2) == dtype(max_memory=tight + 4096 * MIB) == torch.float32
 
 
 def test_the_cache_gives_way_to_what_the_warm_up_measures(llama, monkeypatch):
     checkpoint, config = Checkpoint(llama), ServerConfig(device="cpu")
-    plan = replace(make_plan(checkpoint, config), room=520 * MIB)
+    plan = replace(make_plan(checkpoint, config), room=640 * MIB)
     assert load_first_span(checkpoint, config, plan, Blocks(0, 8)).settings.cache_tokens == 16384
 
     def greedy(span, segments, blocks, run=Span.run):

@@ -68,10 +68,11 @@ class Audit:
         self.strict = strict
         self.unchecked: set[Chunk] = set()
         self.spoiled_from: int | None = None  # the position from which the hop's outputs were wrong
-        self.error: TepalsError | None = None
+        self.error: Exception | None = None
         self._blocks, self._log, self._exhibits = hop.span.blocks, list[Chunk](), list[_Exhibit]()
         self._waiting, self._arrived = deque[tuple[Chunk, Answer]](), asyncio.Event()
         self._tally: Tally | None = None
+        self._wire = {settings.compression or "float32"}  # the precisions in which states travel
         self._witness: Witness | None = None
 
     def start(self, held: Sequence[Chunk]) -> bool:
@@ -88,16 +89,18 @@ class Audit:
     def _note(self, answer: Answer | None) -> None:
         if answer is not None:
             self.unchecked.add(answer.chunk)
+            self._wire.add(str(answer.output.dtype).removeprefix("torch."))
             self._waiting.append((self.hop.own_part(answer.chunk), answer))
         self._arrived.set()
 
     async def _run(self) -> None:
         try:
             await self._follow()
-        except TepalsError as error:
+        except Exception as error:  # whatever it is, a strict session must not go on unchecked
             if self.strict or isinstance(error, DisputeError):
                 self.error = error
-            logger.log(logging.WARNING if isinstance(error, DisputeError) else logging.DEBUG, "%s", error)
+            is_routine = isinstance(error, TepalsError) and not isinstance(error, DisputeError)  # a witness has left
+            logger.log(logging.DEBUG if is_routine else logging.WARNING, "An audit has ended: %s", error)
         finally:
             self.hop.witness = None
             self.unchecked.clear()
@@ -218,8 +221,7 @@ class Audit:
         )
 
     def _new_tally(self, ours: Collection[str], theirs: Collection[str]) -> Tally:
-        wire = {str(self._log[-1].inputs.hidden.dtype).removeprefix("torch."), self._settings.compression or "float32"}
-        return Tally.between({*ours, *wire}, {*theirs, *wire}, self._subject.has_experts)
+        return Tally.between({*ours, *self._wire}, {*theirs, *self._wire}, self._subject.has_experts)
 
     def _differ(self, ours: Opinion, theirs: Opinion) -> bool:
         tally = self._new_tally(ours.precisions, theirs.precisions)

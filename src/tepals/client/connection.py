@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -68,10 +68,18 @@ class Connection:
 
     def promise(self, future: Future[Any], action: Callable[[], None]) -> None:
         """Does `action` on the loop. If the loop ends before that has led to `future`'s result, it is cancelled."""
+
+        def act() -> None:
+            try:
+                action()
+            except Exception as error:
+                with suppress(InvalidStateError):
+                    future.set_exception(error)
+
         self._promised.add(future)
         future.add_done_callback(self._promised.discard)
         try:
-            self._loop.call_soon_threadsafe(action)
+            self._loop.call_soon_threadsafe(act)
         except RuntimeError:
             future.cancel()
 

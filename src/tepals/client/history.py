@@ -31,7 +31,8 @@ class Chunk:
     def between(self, start: int, end: int) -> "Chunk":
         states = {block: hidden[:, start:end] for block, hidden in self.states.items()}
         inputs = self.inputs.between(start, end)
-        keep = None if self.keep is None else max(0, self.keep - (self.inputs.length - start - inputs.length))
+        later = self.inputs.length - start - inputs.length
+        keep = None if self.keep is None else max(0, min(inputs.length, self.keep - later))
         return Chunk(self.position + start, inputs, states, None if start else self.order, keep)
 
     def forget_after(self, block: int) -> None:

@@ -73,11 +73,7 @@ class SessionRing(Ring):
 
     def _resume(self, errand: Errand, kind: Kind, prefixes: Prefixes) -> None:
         view, chunks = self.view, errand.chunks
-        well = {
-            each.peer
-            for each in view.records(errand.settings)
-            if not (view.is_banned(each.peer) or view.is_busy(each.peer))
-        }
+        well = {record.peer for record in view.records(errand.settings)} - view.banned()
         if (found := prefixes.best(kind, self._adapter, chunks, well)) is None:
             return
         parked, unwanted = found[0], chunks[-1].end - sum(chunk.keep or 0 for chunk in chunks)
