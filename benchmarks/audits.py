@@ -107,9 +107,7 @@ def liars(clients=20):
                 counts.append(
                     next((n for n in range(1, 200) if request() or manager.connection().view.is_wrong(liar.id)), 200)
                 )
-            print(
-                f"{how}: {clients} clients caught it after {statistics.median(counts):g} requests, and at most {max(counts)}"
-            )
+            print(f"{how}: {clients} clients needed {statistics.median(counts):g} requests, at most {max(counts)}")
         remote.config.allowed_servers = others
         asked.clear()
         for _ in range(2000):

@@ -49,10 +49,8 @@ def token(rig):
         loops, blocks, client, client_loop, libp2p = ((spent() - before) / steps).tolist()
     head_ms = 1000 * statistics.median(timed(head, hidden) for _ in range(20))
     print(f"A token takes {1000 * statistics.mean(gaps):.1f} ms. Processor time, which partly overlaps, in ms:")
-    print(
-        f"  blocks {blocks:.1f}, head {head_ms:.1f}, the rest of generate {client - head_ms:.1f}, servers' loops {loops:.1f},"
-    )
-    print(f"  the client's loop {client_loop:.1f}, libp2p {libp2p:.1f}")
+    print(f"  blocks {blocks:.1f}, head {head_ms:.1f}, the rest of generate {client - head_ms:.1f},")
+    print(f"  servers' loops {loops:.1f}, the client's loop {client_loop:.1f}, libp2p {libp2p:.1f}")
 
 
 def timed(work, *arguments):
@@ -92,9 +90,7 @@ def drafts(rig):
     }
     rounds = [[rate(rig.remote, [ids], 64, **options) for options in ways.values()] for _ in range(7)]
     for nth, name in list(enumerate(ways))[1:]:
-        print(
-            f"With {name}, a story goes at {statistics.median(each[nth] / each[0] for each in rounds):.2f} times the speed"
-        )
+        print(f"With {name}: {statistics.median(each[nth] / each[0] for each in rounds):.2f} times the speed")
 
 
 def compression(rig):
@@ -113,7 +109,8 @@ def compression(rig):
         first = statistics.median(generate(rig.remote, ids, 1)[1][0] for _ in range(3))
         rig.cables.shape()
         print(
-            f"{name or 'none':9}{size:5} bytes a token, first of 512 at 20 Mbit/s {first:.2f} s, KL {divergence:.1e}, same choice {same:.1%}"
+            f"{name or 'none':9}{size:5} bytes a token, first of 512 at 20 Mbit/s {first:.2f} s, "
+            f"KL {divergence:.1e}, same choice {same:.1%}"
         )
     rig.remote.config.update({"compression": None, "prefix_cache": True})
 

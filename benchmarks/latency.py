@@ -1,4 +1,4 @@
-"""Tokens a second against the round trip between peers, with and without drafts; and whether trees of drafts would pay."""
+"""Tokens a second against the round trip between peers, with and without drafts; and whether trees would pay."""
 
 import argparse
 
@@ -84,9 +84,7 @@ def main():
         seconds = speculator_of(remote.remote_blocks.sequence_manager).drafter_for(small).seconds
     trip = 1 / rates["no drafts"][RTTS_MS.index(100)]
     right = sum(ranks.count(0) for ranks, _ in traces) / sum(len(ranks) for ranks, _ in traces)
-    print(
-        f"The drafter is right {right:.0%} of the time, in {1000 * seconds:.0f} ms. Replayed at 100 ms, by branch length:"
-    )
+    print(f"Drafts are {right:.0%} right, and take {1000 * seconds:.0f} ms. Replayed at 100 ms, by branch length:")
     print(", ".join(f"{branch}: {tree_rate(traces, trip, seconds, branch):.1f}" for branch in (0, 1, 2, 4, 8)))
     plot(rates, args.plot)
 

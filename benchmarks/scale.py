@@ -44,7 +44,8 @@ async def routing(identities):
         best_route(candidates, whole, rng), candidates
     )
     print(
-        f"{len(identities)} servers: a route in {1000 * statistics.median(seconds):.1f} ms, {loss:.2f} times as long as the best"
+        f"{len(identities)} servers: a route in {1000 * statistics.median(seconds):.1f} ms, "
+        f"{loss:.2f} times as long as the best"
     )
 
 
@@ -82,8 +83,10 @@ async def traffic(identities):
                 found, began = set(), time.perf_counter()
                 received = await directory.read(reader.dht, lambda record, found=found: found.add(record.peer))
                 print(
-                    f"{nth} records of {sizes.total() // nth} bytes; the fullest key is at {max(sizes.values()) / MAX_BUCKET_BYTES:.1%} "
-                    f"of its cap. A reading finds {len(found)}, in {received / 1e6:.1f} MB and {time.perf_counter() - began:.1f} s"
+                    f"{nth} records of {sizes.total() // nth} bytes; "
+                    f"the fullest key is at {max(sizes.values()) / MAX_BUCKET_BYTES:.1%} "
+                    f"of its cap. A reading finds {len(found)}, "
+                    f"in {received / 1e6:.1f} MB and {time.perf_counter() - began:.1f} s"
                 )
 
 

@@ -62,7 +62,8 @@ def main():
             steps = [Segment(Inputs(torch.randn(1, new, config.hidden_size)), past, each) for each in tables]
             taken = seconds(lambda steps=steps, span=span: span.run(steps, blocks), 15 if new == 1 else 3)
             print(
-                f"  {sessions:2} x {new:3} after {past:4}: {1000 * taken:7.1f} ms, weights at {weights / taken / peak:.0%} of that"
+                f"  {sessions:2} x {new:3} after {past:4}: {1000 * taken:7.1f} ms, "
+                f"weights at {weights / taken / peak:.0%} of that"
             )
 
 

@@ -1,5 +1,6 @@
 """Queues, keys, callers that leave, and servers that die."""
 
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,12 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+import torch
+from transformers import AutoTokenizer
 
 from tests import sabotage
 from tests.gateway.callers import ENDLESS, HELLO, metric, start_gateway
+from tests.models import local_model
 from tests.swarm import record_of, wait_until
 
 
@@ -121,3 +125,21 @@ def test_keys_and_cors(swarm, babbler):
 def test_a_mistaken_flag_is_one_line(swarm, flags, cause):
     gateway = swarm.command("gateway", "model", *flags)
     assert gateway.exit_code() == 1 and cause in gateway.log and len(gateway.log.splitlines()) == 1
+
+
+def test_a_prefix_is_shared_within_an_api_key_and_a_draft_model_changes_no_answer(swarm, babbler, tmp_path):
+    (server,) = swarm.serve(babbler, "0:8", sabotage=partial(sabotage.gated, tmp_path / "no gate"))
+    gateway = start_gateway(swarm, babbler, "--api_key", "ada", "bob", "--draft", babbler)
+    prompt = list(range(100, 200))
+
+    def ask(key):
+        before = len(server.log)
+        answer = gateway.api.with_options(api_key=key).completions.create(
+            model="m", prompt=prompt, seed=3, max_tokens=9
+        )
+        return answer.choices[0].text, re.search(r"pass of \[(\d+)", server.log[before:])[1]
+
+    texts, first_passes = zip(*map(ask, ["ada", "bob", "ada"]), strict=True)
+    torch.manual_seed(3)
+    expected = local_model(babbler).generate(torch.tensor([prompt]), max_new_tokens=9)[0, 100:]
+    assert first_passes == ("64", "64", "4") and set(texts) == {AutoTokenizer.from_pretrained(babbler).decode(expected)}

@@ -37,4 +37,4 @@ def _do(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:
     except Exception as error:
         settle, outcome = future.set_exception, error
     with suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(lambda: future.done() or settle(outcome))
+        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else settle(outcome))

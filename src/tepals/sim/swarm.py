@@ -79,8 +79,8 @@ class Simulation:
                 moves += 1
             self._is_settled, self._capacity = not moves, self._placement().capacity(ONLINE)
         capacity, online = min(self._capacity), [record for record in self.records if record.state == ONLINE]
-        speed = self._speed(online) if routes and capacity else None
-        return Sample(self._now, len(online), capacity, sum(self._capacity) / len(self._capacity), speed, moves)
+        seen = self._speed(online) if routes and capacity else None
+        return Sample(self._now, len(online), capacity, sum(self._capacity) / len(self._capacity), seen, moves)
 
     def switch(self, peer: str) -> None:
         """Turns a volunteer's machine on or off."""

@@ -1,7 +1,7 @@
 // Causal attention over a paged cache.
 //
-// The lanes hold queries: the heads that share a key head, token after token. Keys and values are read a page at a time,
-// and the softmax is corrected whenever its maximum grows, so no memory depends on the context's length.
+// The lanes hold queries: the heads that share a key head, token after token. Keys and values are read a page at a
+// time, and the softmax is corrected whenever its maximum grows, so no memory depends on the context's length.
 #pragma once
 #include <math.h>
 #include "vectors.h"
@@ -40,7 +40,8 @@ INLINE void attend_tile(const Attention *work, long key_head, long first, int ve
 
     for (long lane = 0; lane < vectors * LANES; lane++) {
         const long nth = first + MIN(lane, count - 1), token = work->row->first + nth / sharing;
-        const float *query = work->queries + (token * (heads->heads + 2 * heads->key_heads) + key_head * sharing + nth % sharing) * size;
+        const long head = key_head * sharing + nth % sharing;
+        const float *query = work->queries + (token * (heads->heads + 2 * heads->key_heads) + head) * size;
         for (long d = 0; d < size; d++) ((float *)queries[d])[lane] = query[d];
         ((int32_t *)positions)[lane] = work->row->position + nth / sharing;
     }
@@ -65,7 +66,8 @@ INLINE void attend_tile(const Attention *work, long key_head, long first, int ve
         }
         if (start + PAGE < context)
             for (long j = 0, next = work->pages[start / PAGE + 1] * PAGE; j < PAGE; j++)
-                for (long d = 0; d < size; d += 16) __builtin_prefetch(heads->keys + (next + j) * stride + key_head * size + d);
+                for (long d = 0; d < size; d += 16)
+                    __builtin_prefetch(heads->keys + (next + j) * stride + key_head * size + d);
 
         Floats shrink[2];
         UNROLLED for (int v = 0; v < vectors; v++) {

@@ -1,4 +1,4 @@
-// What Python calls: a matrix's product, and a whole pass through blocks of Llama's layout. __init__.py mirrors the types.
+// What Python calls: a matrix's product, and a pass through blocks of Llama's layout. __init__.py mirrors the types.
 #include "attention.h"
 #include "matrix.h"
 

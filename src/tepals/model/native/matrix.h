@@ -21,7 +21,8 @@ INLINE Floats low_weights(Bits pairs) { return (Floats)(pairs << 16); }
 INLINE Floats high_weights(Bits pairs) { return (Floats)(pairs & 0xFFFF0000); }
 
 // Writes a tile's sums, which are [rows, count], from the output `first` on.
-static __attribute__((noinline)) void finish(const Matrix *matrix, const float *sums, long rows, long count, long first, float *y, int adds) {
+__attribute__((noinline))
+static void finish(const Matrix *matrix, const float *sums, long rows, long count, long first, float *y, int adds) {
     for (long r = 0; r < rows; r++, sums += count, y += matrix->outputs)
 #pragma omp simd
         for (long output = first; output < MIN(first + count, matrix->outputs); output++) {
@@ -51,7 +52,8 @@ INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int
         UNROLLED for (int p = 0; p < panels; p++)
             UNROLLED for (int line = 0; line < STRIDE * (int)sizeof(Bits); line += 64)
                 __builtin_prefetch((const char *)(weights + (p + GROUP) * inputs + k) + line);
-        UNROLLED for (int step = 0; step < STRIDE; step++) add_input(sums, weights + k + step, x + k + step, inputs, rows, panels);
+        UNROLLED for (int step = 0; step < STRIDE; step++)
+            add_input(sums, weights + k + step, x + k + step, inputs, rows, panels);
     }
     for (; k < inputs; k++) add_input(sums, weights + k, x + k, inputs, rows, panels);
     Floats done[2 * TILE_ROWS * GROUP];
@@ -105,7 +107,8 @@ static void transpose(const Matrix *matrix, const Matrix *turned) {
     for (long first = 0; first < matrix->inputs; first += PANEL)
         for (long panel = 0; panel * PANEL < matrix->outputs; panel++) {
             uint32_t square[PANEL][LANES] = {{0}}, *to = (uint32_t *)(turned->panels + first / PANEL * turned->inputs);
-            memcpy(square, matrix->panels + panel * matrix->inputs + first, MIN(PANEL, matrix->inputs - first) * sizeof(Bits));
+            const long inputs = MIN(PANEL, matrix->inputs - first);
+            memcpy(square, matrix->panels + panel * matrix->inputs + first, inputs * sizeof(Bits));
             for (long lane = 0, output = panel * PANEL; lane < LANES && output < matrix->outputs; lane++, output++) {
                 Bits a, b;
                 UNROLLED for (int k = 0; k < LANES; k++) a[k] = square[k][lane], b[k] = square[k + LANES][lane];
