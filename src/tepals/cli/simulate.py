@@ -138,8 +138,7 @@ def _plot(samples: Sequence[Sample], path: Path) -> None:
     for axes, label in (online, "Servers online"), (capacity, "All clients, tokens/s"), (speed, "A client, tokens/s"):
         axes.set(ylabel=label, ylim=(0, None))
     speed.set(xlabel="Hours")
-    online.legend(loc="lower right")
-    capacity.legend(loc="lower right")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     try:
         figure.savefig(path)
     except OSError as error:

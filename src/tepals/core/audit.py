@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from random import Random
 
 # How far a token's output may lie from the exact one, as a share of the larger of its norms before and after the
-# span. benchmarks/audits.py measures the distances for each pair; these are about three times the usual ones.
+# span. benchmarks/audits.py measures the distances for each pair; these are at least twice the usual ones.
 TOLERANCES = {"float64": 0.0, "float32": 5e-4, "float16": 0.01, "bfloat16": 0.04, "int8": 0.12, "nf4": 0.6}
 
 _MOST_EVIDENCE_A_TOKEN, _ENOUGH_EVIDENCE = 2.0, 6.0

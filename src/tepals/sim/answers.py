@@ -4,6 +4,7 @@ import statistics
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from tepals.sim.swarm import Sample, Simulation
@@ -39,16 +40,17 @@ def servers_needed(world: World, kind: str, availability: float) -> tuple[int, S
     """About the fewest volunteers of one kind that keep the model working for that share of the time."""
     if not (length := world.span_length(kind)):
         return None
-    summaries: dict[int, Summary] = {}
 
     def is_enough(count: int) -> bool:
-        summaries[count] = summarize(list(Simulation(replace(world, servers={kind: count})).run()))
-        return summaries[count].availability >= availability
+        """It stops as soon as too much time is lost."""
+        simulation, skipped = Simulation(replace(world, servers={kind: count})), int(_WARM_UP * world.ticks)
+        outages = (not simulation.tick().capacity and tick >= skipped for tick in range(world.ticks))
+        return all(lost <= (1 - availability) * (world.ticks - skipped) for lost in accumulate(outages))
 
     low = high = -(-world.model_blocks // length)
     while high <= MOST_SERVERS and not is_enough(high):
-        low, high = high + 1, 2 * high
+        low, high = high + 1, high + 1 + high // 2
     if high > MOST_SERVERS:
         return None
     count = low + bisect_left(range(low, high), True, key=is_enough)
-    return count, summaries[count]
+    return count, summarize(list(Simulation(replace(world, servers={kind: count})).run()))

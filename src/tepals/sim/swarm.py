@@ -14,9 +14,7 @@ from tepals.core.limits import MAX_NEXT_SERVERS
 from tepals.core.placement import USUAL_QUALITY, Placement
 from tepals.core.records import CHOOSING, JOINING, ONLINE, ServerRecord
 from tepals.core.routing import HOP_SECONDS, Candidate, fastest_route
-from tepals.sim.world import World
-
-TICK_SECONDS = 60.0  # a record's life, so that a server that has gone is forgotten by the next tick
+from tepals.sim.world import TICK_SECONDS, World
 
 _LOAD_SECONDS = 30.0
 _MOVES_A_TICK = 2  # servers move one at a time, and check twice a minute
@@ -46,6 +44,7 @@ class _Volunteer:
 class Simulation:
     def __init__(self, world: World) -> None:
         self._world, self._rng, self._now = world, Random(world.seed), 0.0
+        self._clients = Random(world.seed)  # apart, so that looking at a swarm does not change its fate
         kinds = [kind for kind, count in world.servers.items() if world.span_length(kind) for _ in range(count)]
         self._rng.shuffle(kinds)
         self._volunteers = {
@@ -59,7 +58,7 @@ class Simulation:
         return [volunteer.record for volunteer in self._volunteers.values() if volunteer.record]
 
     def run(self) -> Iterator[Sample]:
-        for tick in range(round(self._world.duration / TICK_SECONDS)):
+        for tick in range(self._world.ticks):
             yield self.tick(routes=tick % _TICKS_A_ROUTE == 0)
 
     def tick(self, routes: bool = False) -> Sample:
@@ -123,15 +122,16 @@ class Simulation:
 
     def _move_one(self) -> bool:
         placement = self._placement()
-        for record in placement.records:
-            if record.state == ONLINE and (span := placement.better_span(record, USUAL_QUALITY)):
+        # Servers that are alike would answer alike.
+        for record in {(each.start, each.device): each for each in placement.records if each.state == ONLINE}.values():
+            if span := placement.better_span(record, USUAL_QUALITY):
                 self._take(record.peer, span)
                 return True
         return False
 
     def _speed(self, online: list[ServerRecord]) -> float:
         """The route is chosen from what records say, and timed on the world's own links."""
-        world, home = self._world, self._rng.randrange(self._world.regions)
+        world, home = self._world, self._clients.randrange(self._world.regions)
         region = {record.peer: self._volunteers[record.peer].region for record in online}
         fastest = sorted(online, key=lambda record: -record.throughput)
         successors = {
@@ -147,7 +147,7 @@ class Simulation:
             )
             for each in online
         ]
-        route = fastest_route(candidates, Blocks(0, world.model_blocks), self._rng)
+        route = fastest_route(candidates, Blocks(0, world.model_blocks), self._clients)
         stops = [home, *(region[span.peer_id] for span in route), home]
         work = (len(span.blocks) / world.throughput(self._volunteers[span.peer_id].kind) for span in route)
         return 1 / (sum(work) + len(route) * HOP_SECONDS + sum(world.rtt(*link) / 2 for link in pairwise(stops)))

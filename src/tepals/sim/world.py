@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 GIB = 1 << 30
 HOUR = 3600.0
+TICK_SECONDS = 60.0  # a record's life, so that a server that has gone is forgotten by the next tick
 
 _USABLE_MEMORY = 0.7  # what is left for weights, beside the cache and the volunteer's own programs
 _USABLE_BANDWIDTH = 0.7
@@ -41,6 +42,10 @@ class World:
     download: float = 12.5e6  # bytes a second
     duration: float = 48 * HOUR
     seed: int = 0
+
+    @property
+    def ticks(self) -> int:
+        return round(self.duration / TICK_SECONDS)
 
     def span_length(self, kind: str) -> int:
         return min(self.model_blocks, int(_USABLE_MEMORY * MACHINES[kind].memory // self.block_bytes))
