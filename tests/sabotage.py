@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.messages import Output, Refusal, Step
 from tepals.core.records import ServerRecord
@@ -79,6 +80,10 @@ def logs_passes(seconds=0):
     Span.run_uncached = lambda *args: (time.sleep(seconds), run(*args))[1]
 
 
+def has_room_for_adapters(nbytes):
+    limits.MAX_LENT_BYTES = nbytes
+
+
 def loads_slowly(gate):
     load = server.load_first_span
 
@@ -138,7 +143,7 @@ def is_named(name):
 
 
 def computes_wrongly(switch):
-    """While the file `switch` exists, it does what that says: skip a block, add noise, or forward other states."""
+    """It does what the file `switch` says: skip a block, add noise, forward other states, or answer late."""
     run = Span.run
 
     def how():
@@ -157,8 +162,15 @@ def computes_wrongly(switch):
             tensors["hidden"] = encode(decode(tensors["hidden"]).flip(-1))
         return message, tensors
 
+    def send_or_delay(link, message, *rest):
+        if isinstance(message, Output) and how() == "late":
+            asyncio.get_running_loop().call_later(0.2, send, link, message, *rest)
+        else:
+            send(link, message, *rest)
+
     Span.run = wrapped
     _on_each_send(change)
+    send, Link.send = Link.send, send_or_delay
 
 
 def runs_other_weights(source):

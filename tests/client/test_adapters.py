@@ -148,3 +148,12 @@ def test_format_1_keeps_opening(steady, llama, local, remote, tmp_path):
         save_file(tensors, tmp_path / "model.safetensors", {"tepals": json.dumps(description | change)})
         with pytest.raises(tepals.CheckpointError, match=cause):
             steady.client(tmp_path)
+
+
+def test_what_is_kept_for_an_old_adapter_gives_way_to_the_next(swarm, llama, local):
+    swarm.serve(llama, "0:8", sabotage=partial(sabotage.has_room_for_adapters, 600_000))
+    remote, prompt = swarm.client(llama, max_retries=0), tokens(1, 80)
+    for _ in range(3):
+        tuned = share_lora(remote, local, r=8)
+        assert sum(each.nbytes for each in lora_parameters(remote).values()) in range(150_001, 300_000)
+        assert_same(remote.generate(prompt, **exactly(2)), tuned.generate(prompt, **exactly(2)))

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import tepals
-from tepals.core.audit import sessions_until_audit
+from tepals.core.audit import Tally, sessions_until_audit, sessions_until_first_audit, tolerance
+from tepals.core.blocks import Blocks
 from tests import sabotage
 from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, save_random, states, tokens
 from tests.swarm import wait_until
@@ -81,6 +82,8 @@ def test_by_default_a_liar_is_caught_among_forty_requests(client, cast):
     wait_until(lambda: is_wrong(remote, cast.liar), "the verdict")
     gaps = [sessions_until_audit(0.05, rng) for rng in [Random(0)] * 5000]
     assert max(gaps) <= 39 and sum(gaps) / len(gaps) == pytest.approx(20, abs=0.5)
+    firsts = [sessions_until_first_audit(0.05, rng) for rng in [Random(0)] * 5000]
+    assert max(firsts) <= 39 and sum(gap <= 1 for gap in firsts) / len(firsts) == pytest.approx(0.05, abs=0.01)
 
 
 def test_a_lying_witness_is_the_one_that_is_banned(client, cast, llama):
@@ -96,10 +99,14 @@ def test_a_lying_witness_is_the_one_that_is_banned(client, cast, llama):
 def test_with_no_third_server_the_error_names_both_unless_the_client_may_compute(client, cast, local):
     remote = client("skip", "liar", "honest", audit_rate=1)
     remote(PROMPT)
-    wait_until(lambda: remote.remote_blocks.sequence_manager.connection().view.is_disputed(cast.liar), "the dispute")
+    view = remote.remote_blocks.sequence_manager.connection().view
+    wait_until(lambda: view.is_disputed(cast.liar, Blocks(0, 4)), "the dispute")
     with pytest.raises(tepals.DisputeError, match=f"{cast.liar} and {cast.honest}.*blocks 0:4"):
         remote(PROMPT)
-    remote.config.audit_download = True
+    remote.config.blocked_servers = [cast.honest]
+    with pytest.raises(tepals.DisputeError, match="no other holder of blocks 0:4"):
+        remote.transformer.h[:4](states(1, 3))
+    remote.config.blocked_servers, remote.config.audit_download = None, True
     assert_close(remote(PROMPT).logits, local(PROMPT).logits)
     assert is_wrong(remote, cast.liar) and not is_wrong(remote, cast.honest)
 
@@ -120,3 +127,43 @@ def test_honest_servers_of_different_precisions_agree_and_strictness_needs_two(c
     remote.config.allowed_servers = [cast.honest]
     with pytest.raises(tepals.NoRouteError, match="second server of blocks 0:8"):
         remote(PROMPT)
+
+
+def test_an_answer_that_overtakes_the_one_before_it_is_audited_all_the_same(client, cast, local):
+    remote = client("late", "liar", "honest", "spare", strict_audit=True, max_retries=0)
+    with remote.inference_session() as session:
+        assert_same(remote.generate(PROMPT, **exactly(4)), local.generate(PROMPT, **exactly(4)))
+    assert [span.peer_id for span in session.route] == [cast.liar, cast.honest] and not session.wrong_answers
+
+
+def test_strictness_trusts_nothing_that_came_before_it(client, cast, llama, local):
+    remote, prompt, hidden = client("skip", "liar", "honest", "spare"), tokens(1, 100), states(1, 9)
+    remote.generate(prompt, **exactly(1))
+    with remote.inference_session() as session:
+        session.step(hidden[:, :6])
+        remote.config.strict_audit = True
+        assert_close(session.step(hidden[:, 6:]), local_blocks(llama, hidden)[:, 6:])
+    remote = client("skip", "liar", "honest", "spare")
+    remote.generate(prompt, **exactly(1))
+    cast.switch.write_text("")
+    remote.config.strict_audit = True
+    assert_close(*(model(prompt, logits_to_keep=1).logits for model in (remote, local)))
+
+
+def test_a_strict_session_outlives_its_witness(swarm, llama):
+    first, witness = swarm.launch(llama, "0:8", "--throughput", "1e9"), swarm.launch(llama, "0:8")
+    first.started(), witness.started()
+    remote, hidden = swarm.client(llama, strict_audit=True), states(1, 9)
+    with remote.inference_session() as session:
+        session.step(hidden[:, :6])
+        swarm.serve(llama, "0:8")
+        (first if swarm.holder(session, 0) is witness else witness).kill()
+        assert_close(session.step(hidden[:, 6:]), local_blocks(llama, hidden)[:, 6:])
+
+
+@pytest.mark.parametrize(("has_experts", "forgiven", "gross"), [(False, 0.2, 0.4), (True, 0.9, 1.4)])
+def test_one_token_is_forgiven_for_rounding_but_not_for_being_replaced(has_experts, forgiven, gross):
+    for distance in forgiven, gross:
+        (tally := Tally.between(["bfloat16"], ["bfloat16"], has_experts)).add(0, distance)
+        assert tally.disagrees == (distance == gross)
+    assert tolerance(["fp3", "int2", "nf4"]) == tolerance(["nf4"])

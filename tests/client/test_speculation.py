@@ -85,6 +85,15 @@ def test_any_family_can_draft_and_batches_and_beams_do_without(remote, local, gp
         assert_same(remote.generate(ids, assistant_model=local_model(gpt2), **options), local.generate(ids, **options))
 
 
+def test_a_drafter_with_dropout_and_a_short_context_changes_no_draw(remote, local, gpt2, eager):
+    drafter, prompt = copy.deepcopy(local_model(gpt2)).train(), tokens(1, 40)
+    drafter.config.max_position_embeddings = 50
+    assert_same(
+        seeded(remote, prompt, assistant_model=drafter, **exactly(20, **SAMPLED)),
+        seeded(local, prompt, **exactly(20, **SAMPLED)),
+    )
+
+
 def test_drafts_that_outgrow_a_session_are_dropped(remote, local, rough, eager):
     with remote.inference_session(max_length=20):
         assert_same(

@@ -100,3 +100,21 @@ def test_a_graph_that_is_wrong_is_never_used(llama, caplog):
     span, hidden = graphed(llama, lambda compute: lambda: compute() * 1.1), states(1, 1)
     assert_close(step(span, hidden, 0), local_blocks(llama, hidden, 2, 6))
     assert "will run uncaptured" in caplog.text
+
+
+def test_a_pass_that_proves_nothing_is_not_held_against_graphs(llama):
+    span, hidden = graphed(llama, None), states(1, 1)
+    step(span, hidden * 0, 0)
+    assert_close(step(span, hidden, 0), local_blocks(llama, hidden, 2, 6))
+    assert span._captured._buckets
+
+
+def test_the_native_step_ignores_the_default_dtype(llama, native_wins):
+    span, hidden = load_span(Checkpoint(llama), SETTINGS), states(1, 40)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        span.capture()
+        output = step(span, hidden, 0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(output, local_blocks(llama, hidden, 2, 6))

@@ -9,7 +9,7 @@ from tepals.cli import options
 from tepals.core.errors import InvalidRequestError
 from tepals.core.extras import import_extra
 from tepals.core.limits import MAX_BLOCKS
-from tepals.sim.answers import Summary, servers_needed, summarize
+from tepals.sim.answers import MOST_SERVERS, Summary, servers_needed, summarize
 from tepals.sim.swarm import Sample, Simulation
 from tepals.sim.world import GIB, HOUR, MACHINES, USUAL_MIX, World
 
@@ -114,7 +114,8 @@ def _print_needs(world: World, availability: float) -> None:
         if found := servers_needed(world, kind, availability):
             print(f"{kind:8}{world.span_length(kind):7}{found[0]:12}{_row(found[1])}", flush=True)
         else:
-            print(f"{kind:8}{world.span_length(kind):7}   too small", flush=True)
+            reason = f"over {MOST_SERVERS}" if world.span_length(kind) else "too small"
+            print(f"{kind:8}{world.span_length(kind):7}{reason:>12}", flush=True)
 
 
 def _plot(samples: Sequence[Sample], path: Path) -> None:

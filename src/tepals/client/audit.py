@@ -5,35 +5,23 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from tepals.client.adapters import Chosen
 from tepals.client.config import ClientConfig
 from tepals.client.history import Chunk
 from tepals.client.hop import Answer, Hop
-from tepals.client.opinions import Opinion, Witness, compute_here, finest_holders
-from tepals.client.view import SwarmView
+from tepals.client.opinions import Opinion, Subject, Witness, compute_here, finest_holders
 from tepals.core.audit import Tally, tolerance
 from tepals.core.errors import CheckpointError, DisputeError, NoRouteError, TepalsError
 from tepals.core.records import ServerRecord
-from tepals.model.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 _EXHIBITS = 12  # the latest chunks, on which a third opinion is compared
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What an audit needs to know of the session."""
-
-    view: SwarmView
-    adapter: Chosen
-    checkpoint: Checkpoint
-    has_experts: bool
+_WITNESSES = 4  # that a strict audit tries in a row
 
 
 class _Exhibit(NamedTuple):
@@ -69,6 +57,7 @@ class Audit:
         self.unchecked: set[Chunk] = set()
         self.spoiled_from: int | None = None  # the position from which the hop's outputs were wrong
         self.error: Exception | None = None
+        self.has_ended = False
         self._blocks, self._log, self._exhibits = hop.span.blocks, list[Chunk](), list[_Exhibit]()
         self._waiting, self._arrived = deque[tuple[Chunk, Answer]](), asyncio.Event()
         self._tally: Tally | None = None
@@ -76,8 +65,8 @@ class Audit:
         self._witness: Witness | None = None
 
     def start(self, held: Sequence[Chunk]) -> bool:
-        """`held` is what the hop's cache begins with. False if no other server holds its blocks."""
-        if (record := self._view.record(self.hop.peer)) is None or not self._others({self.hop.peer}):
+        """`held` is what the hop's cache begins with. False if there is nothing to be done."""
+        if (record := self._view.record(self.hop.peer)) is None or not (self.strict or self._others({self.hop.peer})):
             return False
         self._record = record
         for chunk in held:
@@ -102,10 +91,9 @@ class Audit:
             is_routine = isinstance(error, TepalsError) and not isinstance(error, DisputeError)  # a witness has left
             logger.log(logging.DEBUG if is_routine else logging.WARNING, "An audit has ended: %s", error)
         finally:
-            self.hop.witness = None
+            self.hop.witness, self.has_ended = None, True
             self.unchecked.clear()
-            if self._witness is not None:
-                self._witness.close()
+            self._dismiss_witness()
             self._news()
 
     async def _follow(self) -> None:
@@ -118,16 +106,13 @@ class Audit:
             else:
                 self._arrived.clear()
                 await self._arrived.wait()
-        self._view.note_agreement(self.hop.peer)
+        if any(exhibit.claimed.numel() for exhibit in self._exhibits):
+            self._view.note_agreement([self.hop.peer], self._blocks)
 
     async def _check_waiting(self) -> None:
         """Stops early at a disagreement. If the hop is cleared, a new witness is shown the rest."""
         chunks = [chunk for chunk, _ in self._waiting]
-        if self._witness is None:
-            self._witness, self._tally, self._exhibits = self._new_witness(), None, []
-            second = await self._witness.ask([*self._log, *chunks])
-        else:
-            second = await self._witness.ask(chunks)
+        second = await self._second_opinion(chunks)
         tally = self._new_tally(self._record.precisions, second.precisions)
         tally = self._tally = self._tally if self._tally and self._tally.tolerance == tally.tolerance else tally
         for output in second.outputs[-len(chunks) :]:
@@ -136,12 +121,29 @@ class Audit:
             self._exhibits = [*self._exhibits[1 - _EXHIBITS :], _Exhibit(chunk, answer.output, output)]
             _count(tally, chunk, answer.output, output)
             if tally.disagrees:
-                self._witness.close()
-                self._witness = None
+                self._dismiss_witness()
                 await self._settle(self._log, second, tally.since or 0)
             self.unchecked.discard(answer.chunk)
             if self._witness is None:
                 return
+
+    async def _second_opinion(self, chunks: Sequence[Chunk], retries: int = _WITNESSES - 1) -> Opinion:
+        try:
+            if self._witness is not None:
+                return await self._witness.ask(chunks)
+            self._witness, self._tally, self._exhibits = self._new_witness(), None, []
+            return await self._witness.ask([*self._log, *chunks])
+        except TepalsError:
+            self._dismiss_witness()
+            if not self.strict or not retries:
+                raise
+        await self._view.refresh(anew=True)
+        return await self._second_opinion(chunks, retries - 1)
+
+    def _dismiss_witness(self) -> None:
+        if self._witness is not None:
+            self._witness.close()
+            self._witness = None
 
     async def _settle(self, log: Sequence[Chunk], second: Opinion, since: int) -> None:
         claimed = Opinion(
@@ -151,7 +153,7 @@ class Audit:
         if self.hop.exposed:
             # The server before it may have passed on something other than what it showed the client.
             again = await self._ask([self._record], log)
-            if not self._differ(again, second):
+            if again is None or not self._differ(again, second):
                 self._view.note_spoiled(self.hop.peer)
                 self.spoiled_from = since
                 return
@@ -167,8 +169,10 @@ class Audit:
             # A third that agrees with both clears both, unless it is too coarse to tell them apart.
             is_fine = tolerance(third.precisions) <= min(tolerance(each.precisions) for each in (claimed, second))
             if hop_is_wrong != witness_is_wrong or not third.peers or (is_fine and not hop_is_wrong):
+                for cleared, is_wrong in (claimed, hop_is_wrong), (second, witness_is_wrong):
+                    self._view.note_agreement(() if is_wrong else cleared.peers, self._blocks)
                 return
-        self._view.note_dispute(peers := [self.hop.peer, *sorted(second.peers)])
+        self._view.note_dispute(peers := [self.hop.peer, *sorted(second.peers)], self._blocks)
         raise DisputeError(
             f"Servers {' and '.join(peers)} give different results for blocks {self._blocks}, from position {since} "
             "on, and no third can settle it. Set audit_download=True, start another server, or use blocked_servers",
@@ -176,11 +180,7 @@ class Audit:
         )
 
     async def _third_server(self, log: Sequence[Chunk], parties: Collection[str]) -> Opinion | None:
-        try:
-            return await self._ask(servers, log) if (servers := self._others(parties)) else None
-        except TepalsError as error:
-            logger.debug("No third opinion: %s", error)
-            return None
+        return await self._ask(servers, log) if (servers := self._others(parties)) else None
 
     async def _client(self, log: Sequence[Chunk], parties: Collection[str]) -> Opinion | None:
         adapter, checkpoint = self._subject.adapter, self._subject.checkpoint
@@ -197,15 +197,19 @@ class Audit:
             logger.warning("%s", error)
             return None
 
-    async def _ask(self, servers: Collection[ServerRecord], log: Sequence[Chunk]) -> Opinion:
-        with closing(Witness(self._view, servers, self._blocks, self._subject.adapter, self._settings)) as witness:
-            opinion = await witness.ask(log)
+    async def _ask(self, servers: Collection[ServerRecord], log: Sequence[Chunk]) -> Opinion | None:
+        try:
+            with closing(Witness(self._subject, servers, self._blocks, self._settings)) as witness:
+                opinion = await witness.ask(log)
+        except TepalsError as error:
+            logger.debug("No opinion: %s", error)
+            return None
         return replace(opinion, outputs=opinion.outputs[-len(self._exhibits) :])
 
     def _new_witness(self) -> Witness:
         if not (servers := self._others({self.hop.peer})):
-            raise no_witness(self.hop)
-        return Witness(self._view, servers, self._blocks, self._subject.adapter, self._settings)
+            raise no_witness(self.hop, self._settings)
+        return Witness(self._subject, servers, self._blocks, self._settings)
 
     def _others(self, parties: Collection[str]) -> list[ServerRecord]:
         digest, own = self._subject.adapter.digest, self._view.record(self.hop.peer)
@@ -230,7 +234,13 @@ class Audit:
         return tally.disagrees
 
 
-def no_witness(hop: Hop) -> NoRouteError:
+def no_witness(hop: Hop, settings: ClientConfig) -> TepalsError:
+    if not settings.strict_audit:
+        return DisputeError(
+            f"Server {hop.peer} has disagreed with another, and no other holder of blocks {hop.span.blocks} is there "
+            "to check it. Start another server, or use blocked_servers",
+            [hop.peer],
+        )
     return NoRouteError(
         f"strict_audit needs a second server of blocks {hop.span.blocks}, and there is none", [hop.span.blocks]
     )

@@ -91,5 +91,5 @@ class ClientConfig(RetryPolicy):
 
     def admits(self, record: ServerRecord) -> bool:
         allowed = self.allowed_servers is None or record.peer in self.allowed_servers
-        precise_enough = self.allow_quantized_servers or record.quant_type == "none"
+        precise_enough = self.allow_quantized_servers or not record.is_quantized
         return allowed and precise_enough and record.peer not in (self.blocked_servers or ())

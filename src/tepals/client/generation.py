@@ -44,7 +44,7 @@ class RemoteGeneration(RemoteDecoder):
         if kwargs.get("assistant_tokenizer") is not None:
             raise InvalidRequestError("The assistant_model must have this model's tokenizer. Drop assistant_tokenizer")
         lookups = setting("prompt_lookup_num_tokens")
-        most = kwargs.pop("num_assistant_tokens", lookups)
+        most = kwargs.pop("num_assistant_tokens", setting("num_assistant_tokens") or lookups)
         drafting = Drafting.asked(self, kwargs.pop("assistant_model", None), most, lookups is not None)
         if generation_config is not None:
             generation_config = copy.deepcopy(generation_config)

@@ -36,18 +36,10 @@ class Guesser:
     def __init__(
         self, text: Sequence[int], pace: Pace, drafter: Drafter | None, dice: Dice | None, vocabulary: int
     ) -> None:
-        self._lookup, self._pace, self._drafter, self._dice, self._vocabulary = (
-            Lookup(text),
-            pace,
-            drafter,
-            dice,
-            vocabulary,
-        )
-        self._draft = drafter.begin() if drafter else None
-        self._generator, self._drawn = (
-            torch.Generator(),
-            0,
-        )  # a copy of the real one, and the text's length after its draws
+        self._lookup, self._pace, self._drafter, self._dice = Lookup(text), pace, drafter, dice
+        self._draft, self._vocabulary = drafter.begin() if drafter else None, vocabulary
+        self._generator = torch.Generator()  # a copy of the real one
+        self._drawn = 0  # the text's length after its draws
 
     def append(self, token: int, guessed: Sequence[tuple[int, int]]) -> None:
         """Takes the real token, and the source and token of each draft of it. Lookup is scored even when unused."""
@@ -69,12 +61,14 @@ class Guesser:
         offers = []
         if found := self._lookup.propose(drafts):
             offers.append(Offer(found[0], self._pace.odds(found[0]), 0.0, found[1]))
-        if self._drafter and len(self._lookup.tokens) + len(drafts) < self._drafter.limit:
+        if self._drafter and self._fits_model(drafts):
             offers.append(Offer(MODEL, self._pace.odds(MODEL), self._drafter.seconds, None))
         return sorted(offers, key=lambda offer: -offer.odds)
 
     def is_behind(self, drafts: Sequence[int]) -> bool:
-        return self._draft is not None and self._draft.unread([*self._lookup.tokens, *drafts]) > _READ_AT_ONCE
+        if self._draft is None or not self._fits_model(drafts):
+            return False
+        return self._draft.unread([*self._lookup.tokens, *drafts]) > _READ_AT_ONCE
 
     def catch_up(self, drafts: Sequence[int]) -> None:
         """By a little."""
@@ -99,3 +93,6 @@ class Guesser:
     def close(self) -> None:
         if self._drafter and self._draft:
             self._drafter.end(self._draft)
+
+    def _fits_model(self, drafts: Sequence[int]) -> bool:
+        return self._drafter is not None and len(self._lookup.tokens) + len(drafts) < self._drafter.limit

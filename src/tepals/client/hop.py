@@ -3,6 +3,7 @@
 import itertools
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -76,6 +77,7 @@ class Hop:
         self.answered_at = 0.0
         self._key = secrets.token_bytes(16)
         self._assigned = self._answered = self._cancelled = 0  # numbers of steps
+        self._outputs = deque[tuple[int, Frame]]()  # that have come, and are yet to be taken
 
     def open(self, model: str, born: float, adapter: Chosen, source: bytes | None = None) -> None:
         """There is no reply to wait for: steps may follow at once."""
@@ -101,7 +103,7 @@ class Hop:
     def cancel(self) -> None:
         """Gives up all its flights."""
         if self.flights:
-            self.flights.clear()
+            self.flights, self._outputs, self.queued = {}, deque(), False
             self._answered = self._cancelled = self._assigned
             self._link.send(Cancel(self._key, self._assigned))
 
@@ -149,6 +151,7 @@ class Hop:
 
     def watch(self, now: float, request_timeout: float) -> None:
         """Keeps time on the oldest flight."""
+        self._take_outputs()
         chunk, flight = next(iter(self.flights.items()), (None, None))
         if chunk is None or flight is None or flight.delivery is Delivery.UNSENT or self.span.start not in chunk.states:
             return
@@ -176,7 +179,8 @@ class Hop:
             case Output(number=number) | Missed(number=number) if number < self._cancelled:
                 return
             case Output(number=number):
-                self._on_output(number, frame)
+                self._outputs.append((number, frame))
+                self._take_outputs()
             case Refusal() as refusal:
                 self.fail(*self._link.loss(refusal))
             case Queued():
@@ -194,6 +198,14 @@ class Hop:
         if (witness := self.witness) is not None:
             self.witness = None
             witness(None)
+
+    def _take_outputs(self) -> None:
+        """One may overtake that of the hop before. An audit needs that as the input, so it waits."""
+        while self._outputs and not self.fault:
+            is_asked = len(self._outputs) <= len(self.flights)
+            if self.witness is not None and is_asked and self.span.start not in next(iter(self.flights)).states:
+                return
+            self._on_output(*self._outputs.popleft())
 
     def _on_output(self, number: int, frame: Frame) -> None:
         if (chunk := next(iter(self.flights), None)) is None or number != self._answered:

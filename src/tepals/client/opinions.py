@@ -1,8 +1,9 @@
 """Other answers to what a hop was asked: from other servers, or from blocks loaded here."""
 
 import asyncio
+import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +29,17 @@ _RETRIES = 3
 
 
 @dataclass(frozen=True)
+class Subject:
+    """What an audit needs to know of the session."""
+
+    view: SwarmView
+    adapter: Chosen
+    checkpoint: Checkpoint
+    has_experts: bool
+    born: float = field(default_factory=time.time)  # a witness is as old, lest it wait for its own session's pages
+
+
+@dataclass(frozen=True)
 class Opinion:
     peers: frozenset[str]  # empty for the client's own
     precisions: frozenset[str]
@@ -40,7 +52,7 @@ def _copy(chunk: Chunk) -> Chunk:
 
 def finest_holders(records: Collection[ServerRecord], blocks: Blocks, enough: float = 0.0) -> list[ServerRecord]:
     """As precise a set of `records` as covers `blocks`, or one within the tolerance `enough`. Empty if none does."""
-    holders = [record for record in records if record.start < blocks.end and blocks.start < record.end]
+    holders = [record for record in records if blocks.overlaps(record.blocks)]
     for limit in sorted({max(enough, tolerance(record.precisions)) for record in holders}):
         chosen = [record for record in holders if tolerance(record.precisions) <= limit]
         if not blocks.gaps(record.blocks for record in chosen):
@@ -52,12 +64,7 @@ class Witness:
     """A session of its own, on some of `servers`. To them it looks like any other."""
 
     def __init__(
-        self,
-        view: SwarmView,
-        servers: Collection[ServerRecord],
-        blocks: Blocks,
-        adapter: Chosen,
-        settings: ClientConfig,
+        self, subject: Subject, servers: Collection[ServerRecord], blocks: Blocks, settings: ClientConfig
     ) -> None:
         self._servers = {record.peer: record for record in servers}
         # It is carried from hop to hop, so that no server can spoil what another is asked.
@@ -69,7 +76,7 @@ class Witness:
             route_timeout=0.0,
             max_retries=_RETRIES,
         )
-        self._ring, self._peers = Ring(view, History(), blocks, adapter, by_block=False), set[str]()
+        self._ring, self._peers = Ring(subject.view, History(), blocks, subject.adapter, subject.born), set[str]()
 
     async def ask(self, chunks: Sequence[Chunk]) -> Opinion:
         """The chunks continue those that it has been asked before."""

@@ -26,6 +26,7 @@ class Kind(NamedTuple):
     scope: str  # whose they are
     blocks: Blocks
     compression: str | None
+    strict: bool  # every result was audited
 
 
 @dataclass(eq=False)
@@ -76,6 +77,8 @@ class Prefixes:
         for old in self._matching(new.kind, new.adapter):
             if old.shared_with(new.chunks) > old.chunks[-1].end - PAGE_TOKENS:
                 self._drop(old)
+        for outdated in [each for each in self._parked if each.adapter.lora and not each.adapter.is_same(new.adapter)]:
+            self._drop(outdated)  # each holds a copy of weights that training has since changed
         self._parked.append(new)
         while len(self._parked) > MAX_PARKED or sum(each.nbytes for each in self._parked) > MAX_PARKED_BYTES:
             self._drop(self._parked[0])

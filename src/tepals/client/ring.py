@@ -56,10 +56,12 @@ class Errand:
 class Ring:
     """Lives on the client's event loop, and only there is its history changed. Several errands may be under way."""
 
-    def __init__(self, view: SwarmView, history: History, blocks: Blocks, adapter: Chosen, by_block: bool) -> None:
+    def __init__(
+        self, view: SwarmView, history: History, blocks: Blocks, adapter: Chosen, born: float, by_block: bool = False
+    ) -> None:
         """With `by_block` each block is a hop, so that the client sees the states between them all."""
         self.view, self._history, self._blocks, self._adapter, self._by_block = view, history, blocks, adapter, by_block
-        self._born = time.time()
+        self._born = born
         self._hops: list[Hop] = []  # in block order
         self._unfit: dict[str, Fault] = {}
         self._errands = deque[Errand]()
@@ -87,6 +89,7 @@ class Ring:
         if self._errands and self._replay is None and not self._mending:
             for hop in self._hops:
                 hop.cancel()
+            self._history.rewind(min(errand.chunks[0].position for errand in self._errands))
             self._end_errands(None)
 
     def close(self, error: BaseException | None = None) -> None:

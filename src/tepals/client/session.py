@@ -14,10 +14,10 @@ import torch
 from transformers import PreTrainedConfig
 
 from tepals.client.adapters import Chosen, OwnAdapter, lora_of
-from tepals.client.audit import Subject
 from tepals.client.connection import Connection, outcome
 from tepals.client.history import Chunk, History, compose
 from tepals.client.manager import RemoteSequenceManager
+from tepals.client.opinions import Subject
 from tepals.client.ring import Errand
 from tepals.client.session_ring import SessionRing, Terms, WrongAnswer
 from tepals.core.blocks import Blocks

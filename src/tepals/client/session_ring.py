@@ -4,10 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tepals.client.audit import Audit, Subject, no_witness
+from tepals.client.audit import Audit, no_witness
 from tepals.client.config import ClientConfig
 from tepals.client.history import Chunk, History
 from tepals.client.hop import Hop
+from tepals.client.opinions import Subject
 from tepals.client.planner import Planner
 from tepals.client.prefixes import LEAST_TOKENS, Kind, Parked, Prefixes, is_plain
 from tepals.client.ring import Errand, Ring
@@ -39,15 +40,22 @@ class Terms:
 
 class SessionRing(Ring):
     def __init__(self, history: History, terms: Terms) -> None:
-        super().__init__(terms.subject.view, history, terms.blocks, terms.subject.adapter, terms.by_block)
+        subject = terms.subject
+        super().__init__(subject.view, history, terms.blocks, subject.adapter, subject.born, terms.by_block)
         self._terms = terms
         self._kind: Kind | None = None  # None if it is not to be parked
         self._used: set[RemoteSpan] = set()  # every hop on whose work the history's states rest
         self._audits: list[Audit] = []
-        self._error: Exception | None = None  # an audit's, for the next errand
+        self._error: Exception | None = None  # an audit's. Every later errand raises it, as drafts' errors go unseen
+        self._is_strict = False  # whether all that the history holds has been audited
 
     def submit(self, errand: Errand) -> None:
-        kind = Kind(self._terms.scope, self._blocks, errand.settings.compression)
+        kind = Kind(self._terms.scope, self._blocks, errand.settings.compression, errand.settings.strict_audit)
+        if kind.strict and not self._is_strict and not self._errands:
+            self.close()
+            self._history.forget_after(self._blocks.start)
+            self._used, self._is_strict = set(), True
+        self._is_strict &= kind.strict
         if kind != self._kind or not errand.settings.prefix_cache:
             self._kind = None
         is_first = not self._used and not self._errands and errand.chunks[0].position == 0
@@ -60,10 +68,8 @@ class SessionRing(Ring):
 
     def leave(self) -> None:
         self.cancel()
-        prefixes, is_whole = (
-            self._terms.prefixes,
-            self._hops and not any(hop.fault or hop.flights for hop in self._hops),
-        )
+        prefixes = self._terms.prefixes
+        is_whole = self._hops and not self._error and not any(hop.fault or hop.flights for hop in self._hops)
         if prefixes and self._kind and is_whole and not self._errands and self._history.end >= LEAST_TOKENS:
             chunks = [chunk.between(0, chunk.inputs.length) for chunk in self._compacted()]
             if all(map(is_plain, chunks)):
@@ -93,28 +99,27 @@ class SessionRing(Ring):
     def _add(self, hop: Hop, settings: ClientConfig, held: Sequence[Chunk] = ()) -> None:
         super()._add(hop, settings)
         self._used.add(hop.span)
-        strict = settings.strict_audit or self.view.is_disputed(hop.peer)
+        strict = settings.strict_audit or self.view.is_disputed(hop.peer, hop.span.blocks)
         if strict or self.view.is_due_for_audit(hop.peer, settings.audit_rate):
             audit = Audit(self._terms.subject, hop, settings, strict, self._heed_audits)
             if audit.start(held):
                 self._audits.append(audit)
-            elif settings.strict_audit:
-                self._error = no_witness(hop)
+            elif strict:
+                self._error = no_witness(hop, settings)
 
     def _is_back(self, errand: Errand) -> bool:
         checking = any(audit.strict and not audit.unchecked.isdisjoint(errand.chunks) for audit in self._audits)
         return not checking and super()._is_back(errand)
 
     def _review(self, planner: Planner) -> None:
-        if (error := self._error) is not None:
-            self._error = None
-            raise error
+        if self._error is not None:
+            raise self._error
         self._redo_wrong_servers()
         super()._review(planner)
 
     def _heed_audits(self) -> None:
         """The session may have ended by now. Its caller is told all the same."""
-        for audit in [audit for audit in self._audits if audit.error or audit.spoiled_from is not None]:
+        for audit in [audit for audit in self._audits if audit.has_ended]:
             self._audits.remove(audit)
             self._error = self._error or audit.error
             if audit.spoiled_from is not None and audit.hop.span in self._used:

@@ -14,7 +14,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from tepals.client.config import ClientConfig
-from tepals.core.audit import sessions_until_audit
+from tepals.core.audit import sessions_until_audit, sessions_until_first_audit
+from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError, NetworkError
 from tepals.core.records import CHOOSING, JOINING, OFFLINE, ServerRecord
 from tepals.core.retry import Ban
@@ -68,7 +69,7 @@ class SwarmView:
         self._tasks: set[asyncio.Task[None]] = set()
         # These outlast records, so that a server cannot clear its name by staying away for a while.
         self._wrong: set[str] = set()
-        self._disputed: set[str] = set()
+        self._disputed: dict[str, Blocks] = {}
 
     def keep_running(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """For work that nobody waits for."""
@@ -179,15 +180,15 @@ class SwarmView:
     def is_wrong(self, peer: str) -> bool:
         return peer in self._wrong
 
-    def is_disputed(self, peer: str) -> bool:
-        return peer in self._disputed
+    def is_disputed(self, peer: str, blocks: Blocks) -> bool:
+        return peer in self._disputed and blocks.overlaps(self._disputed[peer])
 
     def is_due_for_audit(self, peer: str, rate: float) -> bool:
         """Asked once for each of its hops."""
         if not rate or (server := self._servers.get(peer)) is None:
             return False
         if server.until_audit is None:
-            server.until_audit = sessions_until_audit(rate, _RANDOM)
+            server.until_audit = sessions_until_first_audit(rate, _RANDOM)
         server.until_audit = min(server.until_audit, 2 / rate - 1) - 1
         if is_due := server.until_audit <= 0:
             server.until_audit += sessions_until_audit(rate, _RANDOM)
@@ -205,11 +206,13 @@ class SwarmView:
         if server := self._servers.get(peer):
             server.spoiled_at, server.until_audit = time.time(), 0
 
-    def note_dispute(self, peers: Collection[str]) -> None:
-        self._disputed.update(peers)
+    def note_dispute(self, peers: Collection[str], blocks: Blocks) -> None:
+        self._disputed |= dict.fromkeys(peers, blocks)
 
-    def note_agreement(self, peer: str) -> None:
-        self._disputed.discard(peer)
+    def note_agreement(self, peers: Collection[str], blocks: Blocks) -> None:
+        for peer in peers:
+            if self.is_disputed(peer, blocks):
+                del self._disputed[peer]
 
     def note_failure(self, peer: str, settings: ClientConfig) -> None:
         # Many sessions lose a server at the same moment, and that is one failure.

@@ -9,11 +9,18 @@ from random import Random
 TOLERANCES = {"float64": 0.0, "float32": 5e-4, "float16": 0.01, "bfloat16": 0.04, "int8": 0.12, "nf4": 0.6}
 
 _MOST_EVIDENCE_A_TOKEN, _ENOUGH_EVIDENCE = 2.0, 6.0
+# Rounding can strike a single token unusually hard, or send it to another expert, but no further than this.
+_ROUNDING_FACTOR, _OTHER_EXPERT = 4.0, 1.0
 
 
 def tolerance(precisions: Iterable[str]) -> float:
     """For a result that has been through all of these. One from a later release is taken to be the coarsest."""
-    return sum(TOLERANCES.get(name, max(TOLERANCES.values())) for name in set(precisions))
+    return sum(TOLERANCES[name] for name in {name if name in TOLERANCES else "nf4" for name in precisions})
+
+
+def sessions_until_first_audit(rate: float, rng: Random) -> float:
+    """As if the gaps had begun long ago, so that a client's first session is as likely to be audited as any."""
+    return rng.triangular(0, 2 / rate - 1, 0)
 
 
 def sessions_until_audit(rate: float, rng: Random) -> float:
@@ -26,7 +33,7 @@ class Tally:
     """Evidence that two servers disagree. It grows with each token out of tolerance, and shrinks with the rest."""
 
     tolerance: float
-    forgiving: bool  # of single tokens: rounding can send one to another expert, or strike it unusually hard
+    limit: float  # one token past this is enough
     evidence: float = 0.0
     since: int | None = None  # the position at which the evidence began
 
@@ -34,7 +41,7 @@ class Tally:
         if self.disagrees:
             return
         excess = distance / self.tolerance - 1
-        if excess > 0 and not self.forgiving:
+        if distance > self.limit:
             self.evidence = _ENOUGH_EVIDENCE
         else:
             self.evidence = max(0.0, self.evidence + min(excess, _MOST_EVIDENCE_A_TOKEN))
@@ -47,4 +54,5 @@ class Tally:
     @classmethod
     def between(cls, ours: Iterable[str], theirs: Iterable[str], has_experts: bool) -> "Tally":
         total = tolerance(ours) + tolerance(theirs)
-        return cls(total, has_experts or total > 2 * TOLERANCES["float32"])
+        limit = total if total <= 2 * TOLERANCES["float32"] else _ROUNDING_FACTOR * total
+        return cls(total, max(limit, _OTHER_EXPERT) if has_experts else limit)

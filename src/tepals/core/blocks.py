@@ -26,6 +26,9 @@ class Blocks:
         """Whether `part` is a non-empty range inside this one."""
         return self.start <= part.start < part.end <= self.end
 
+    def overlaps(self, other: "Blocks") -> bool:
+        return self.start < other.end and other.start < self.end
+
     def split(self, parts: int) -> list["Blocks"]:
         """Up to `parts` ranges of nearly equal length."""
         edges = sorted({self.start + len(self) * part // parts for part in range(parts + 1)})

@@ -63,6 +63,11 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     def precisions(self) -> list[str]:
         return [self.dtype] if self.quant_type == "none" else [self.dtype, self.quant_type]
 
+    @property
+    def is_quantized(self) -> bool:
+        """A precision from a later release counts as such."""
+        return self.quant_type != "none" or self.dtype not in ("float64", "float32", "float16", "bfloat16")
+
     def span_speed(self, throughput: float) -> float:
         """Tokens a second through the whole span and its uplink, at `throughput` through one block."""
         return min(throughput / len(self.blocks), self.network_throughput or math.inf)

@@ -38,7 +38,9 @@ class _Stock:
         if extra := self._cache.get_seq_length() - position:
             self._cache.crop(-extra)
         ids = torch.tensor([tokens], device=self._model.device)
-        return torch.as_tensor(self._model(input_ids=ids, cache=self._cache, use_cache=True).logits[0, -1]).cpu()
+        with torch.random.fork_rng(enabled=self._model.training):  # its dropout must not use up the sampler's draws
+            logits = self._model(input_ids=ids, cache=self._cache, use_cache=True).logits
+        return torch.as_tensor(logits[0, -1]).cpu()
 
 
 class _Tuned:

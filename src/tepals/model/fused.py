@@ -90,7 +90,9 @@ class FusedBlocks(nn.Module):
 
     def forward(self, batch: PackedBatch, blocks: Blocks) -> torch.Tensor:
         hidden = batch.hidden
-        cos, sin = (table[0, :, None] for table in self.rotary(hidden, batch.position_ids))
+        # The module itself, if its RoPE is dynamic, would make the host wait to learn that no length is past the limit.
+        angles = (batch.position_ids[0, :, None, None] * self.rotary.inv_freq.float()).repeat(1, 1, 2)
+        cos, sin = ((table * self.rotary.attention_scaling).to(hidden.dtype) for table in (angles.cos(), angles.sin()))
         # Rotation pairs each half of a head with the other. With the sign in the table, swapping halves is enough.
         sin[..., : sin.shape[-1] // 2].neg_()
         for nth, block in enumerate(blocks.indices):

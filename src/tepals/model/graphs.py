@@ -22,17 +22,18 @@ logger = logging.getLogger(__name__)
 Compute = Callable[[], torch.Tensor]
 Capture = Callable[[Compute], Compute]
 
-MAX_ROWS, LEAST_PAGES, MAX_BUCKETS = 32, 16, 48
+MAX_ROWS, LEAST_PAGES = 32, 16
+MAX_PART_BUCKETS = 32  # for parts of the span, which clients choose. Those for all of it are few
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # as it sums over another context
 
 
 def cuda_capture(device: torch.device) -> Capture:
-    """Its graphs share their working memory, since only one runs at a time."""
-    memory = torch.cuda.graph_pool_handle()
+    """Its graphs share their working memory, since only one runs at a time. It is reused only within one stream."""
+    memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def capture(compute: Compute) -> Compute:
         with torch.cuda.device(device):
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            graph = torch.cuda.CUDAGraph()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 compute()  # libraries allocate their workspaces at first use, which a capture forbids
@@ -117,10 +118,12 @@ class GraphedStep:
         rows, pages = _power_of_two(sum(sizes)), _power_of_two(max(longest, LEAST_PAGES))
         if (key := (rows, pages, blocks)) not in self._buckets:
             # Gathering the contexts may take no more memory than it does in an uncaptured pass.
-            if rows > MAX_ROWS or rows * pages > 2 * self._pool.pages or len(self._buckets) >= MAX_BUCKETS:
+            if rows > MAX_ROWS or rows * pages > 2 * self._pool.pages or not self._has_room_for(blocks):
                 return None
             try:
                 self._buckets[key] = self._new_bucket(segments, *key)
+            except (torch.OutOfMemoryError, FloatingPointError):  # a later pass may do better
+                return None
             except RuntimeError as error:
                 logger.warning("Steps will run uncaptured, as a graph cannot be used: %s", error)
                 self._failed = True
@@ -129,17 +132,23 @@ class GraphedStep:
         bucket.fill(segments)
         return replay()[: sum(sizes), None].to("cpu", copy=True).split_with_sizes(sizes)
 
+    def _has_room_for(self, blocks: Blocks) -> bool:
+        whole = len(self._stack.held)
+        return len(blocks) == whole or sum(len(each) < whole for *_, each in self._buckets) < MAX_PART_BUCKETS
+
     def _new_bucket(
         self, segments: Sequence[Segment], rows: int, pages: int, blocks: Blocks
     ) -> tuple[_Bucket, Compute]:
         """A pass writes only at its own positions, so it can be run once more as a check."""
         batch = PackedBatch(segments, [self._pool], 0, self._dtype, cached=True)
         expected = torch.cat(batch.unpack(self._stack.forward(batch, blocks)))[:, 0].float()
+        if not 0 < float(expected.norm()) < torch.inf:
+            raise FloatingPointError("nothing can be checked against this pass")
         bucket = _Bucket(self._pool, rows, pages, expected.shape[1], self._dtype)
         bucket.fill(segments)
         replay = self._capture(lambda: bucket.compute(self._stack, blocks))
         error = float((replay()[: len(expected)] - expected).norm() / expected.norm())
-        if expected.isfinite().all() and not error <= _TOLERANCE[self._dtype]:
+        if not error <= _TOLERANCE[self._dtype]:
             raise RuntimeError(f"it differs from the uncaptured step by {error:.1e}")
         return bucket, replay
 

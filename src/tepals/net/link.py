@@ -43,6 +43,8 @@ class Link:
     def send(self, message: Message, tensors: Mapping[str, RawTensor] = NO_TENSORS) -> None:
         """Never waits. Frames sent in one turn of the event loop leave together, so a batch arrives as a batch."""
         if self.ended is None:
+            if not isinstance(message, Heartbeat):
+                self._idle_ticks = 0
             if not self._outbox:
                 asyncio.get_running_loop().call_soon(self._flush)
             self._outbox += encode_frame(Frame(message, tensors))

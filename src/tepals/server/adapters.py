@@ -1,6 +1,6 @@
 """The adapters that a server can run: those that it hosts, and those that clients have lent it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -53,7 +53,7 @@ class Adapters:
     def place(self, span: Blocks) -> None:
         self._hosted = {digest: lora.within(span) for digest, lora in self._whole.items()}
 
-    def take(self, peer: str, lend: Lend, tensors: Mapping[str, RawTensor]) -> None:
+    def take(self, peer: str, lend: Lend, tensors: Mapping[str, RawTensor], make_room: Callable[[], None]) -> None:
         if "weights" not in tensors:
             raise InvalidRequestError("An adapter has no weights")
         lora = Lora(lend.layers, decode(tensors["weights"]))
@@ -63,6 +63,8 @@ class Adapters:
         lora.check(self._model_layers)
         if (key := (peer, lora.digest)) in self._lent:
             return
+        if not self._has_room(peer, size):
+            make_room()
         while not self._has_room(peer, size) and (spare := self._spare(peer, size)):
             del self._recent[spare]
         if not self._has_room(peer, size):

@@ -104,7 +104,7 @@ class Door:
         try:
             match message:
                 case Lend():
-                    self._adapters.take(link.peer, message, frame.tensors)
+                    self._adapters.take(link.peer, message, frame.tensors, self._let_adapters_go)
                 case Open():
                     self._check_served(message)
                     self.sessions.open(link, message, self._adapters.find(link.peer, message.adapter))
@@ -122,6 +122,11 @@ class Door:
             link.send(Refusal(message.session, refusal.fault, refusal.reason))
         except InvalidRequestError as error:
             link.send(Refusal(message.session, Fault.INVALID, str(error)))
+
+    def _let_adapters_go(self) -> None:
+        """What is kept only in case it is wanted again must not keep a new adapter out."""
+        self.sessions.end_parked_with_adapters()
+        self.passes.forget_kept()
 
     def _check_served(self, request: Opening) -> None:
         if self.unavailable is not None:

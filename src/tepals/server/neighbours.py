@@ -9,7 +9,7 @@ from tepals.core.records import ServerRecord
 from tepals.net.dialer import Dialer
 
 _LEAST_PAUSE_SECONDS = 1.0  # between readings that an unknown name sets off
-_MOST_HELD = 16  # steps that wait for such a reading
+_MOST_HELD, _MOST_HELD_BYTES = 16, 1 << 20  # steps that wait for such a reading, and the size of each
 
 
 class Neighbours:
@@ -32,7 +32,9 @@ class Neighbours:
 
     def pass_on(self, peer: str, step: Step, tensors: Mapping[str, RawTensor]) -> None:
         """This is best effort: the client has the same output, and carries it if it does not arrive."""
-        if not self._send(peer, step, tensors) and len(self._held) < _MOST_HELD:
+        if self._send(peer, step, tensors) or len(self._held) >= _MOST_HELD:
+            return
+        if sum(len(tensor.data) for tensor in tensors.values()) <= _MOST_HELD_BYTES:
             self._held.append((peer, step, tensors))
             self._looking = self._looking or asyncio.create_task(self._look())
 

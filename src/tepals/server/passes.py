@@ -38,6 +38,7 @@ class Waiting:
     gradient: torch.Tensor | None
     content: bytes  # a hash of all that decides its activations
     nbytes: int
+    lent: Lora | None  # while this is held, it counts towards the room for adapters
     work: Work | None = None  # once it has begun
     graph_bytes: int = 0  # of the activations that it is to keep
 
@@ -62,14 +63,14 @@ class Passes:
         if not 0 < inputs.length <= (self._rules.inference_max_length or inputs.length):
             raise InvalidRequestError(f"This server takes no sequence of {inputs.length} tokens")
         self._check_room(inputs, blocks)
-        gradient, lora = None, lora and replace(lora, dropout=request.dropout, seed=request.seed)
+        gradient, seeded = None, lora and replace(lora, dropout=request.dropout, seed=request.seed)
         if "gradient" in tensors:
             gradient = decode(tensors["gradient"])
             if gradient.shape != inputs.hidden.shape or not gradient.is_floating_point() or not is_finite(gradient):
                 raise InvalidRequestError(f"The gradient must be finite floats of shape {list(inputs.hidden.shape)}")
         self._backlog.add(link.peer, nbytes := sum(len(tensor.data) for tensor in tensors.values()))
-        crossing = Crossing(self._span, inputs, lora, blocks, learns)
-        waiting = Waiting(link, request.session, crossing, gradient, _content(request, tensors), nbytes)
+        crossing = Crossing(self._span, inputs, seeded, blocks, learns)
+        waiting = Waiting(link, request.session, crossing, gradient, _content(request, tensors), nbytes, lora)
         self._lines.setdefault(link.peer, deque()).append(waiting)
         self._changed.set()
 
@@ -93,8 +94,11 @@ class Passes:
         if self._remove(waiting):
             waiting.link.send(Refusal(waiting.key, fault, reason))
 
-    def refuse_all(self, fault: Fault, reason: str) -> None:
+    def forget_kept(self) -> None:
         self._kept.clear()
+
+    def refuse_all(self, fault: Fault, reason: str) -> None:
+        self.forget_kept()
         for waiting in [waiting for line in self._lines.values() for waiting in line]:
             self.refuse(waiting, fault, reason)
 

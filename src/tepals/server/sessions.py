@@ -144,6 +144,10 @@ class Sessions:
         for session in list(self._owners):
             self.refuse(session, fault, reason)
 
+    def end_parked_with_adapters(self) -> None:
+        for session in [session for session, owner in self._owners.items() if session.parked and owner.lora]:
+            self.refuse(session, Fault.EVICTED, "its adapter's room was needed")
+
     def next_pass(self) -> list[tuple[Share[Request], Segment]]:
         """Plans a turn, and tells the sessions that it holds up or ends."""
         self._end_overdue(now := time.monotonic())

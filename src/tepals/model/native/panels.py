@@ -18,7 +18,7 @@ class _Arena:
     """Hands out memory in huge pages, which a processor reads faster. They are freed with the last tensor in them."""
 
     def __init__(self) -> None:
-        self._rest, self._lock = torch.empty(0, dtype=torch.uint8), threading.Lock()
+        self._rest, self._lock = torch.empty(0, dtype=torch.uint8, device="cpu"), threading.Lock()
 
     def take(self, nbytes: int) -> torch.Tensor:
         if nbytes >= _ARENA_BYTES // 2:
@@ -52,7 +52,7 @@ class Panels:
         self.shape, self._bias = (outputs, inputs), None if bias is None else bias.detach().float().contiguous()
         lanes = _library().tepals_lanes()
         nbytes = -(-outputs // (2 * lanes)) * inputs * lanes * 4
-        memory = _ARENA.take(nbytes) if lasting else torch.empty(nbytes, dtype=torch.uint8)
+        memory = _ARENA.take(nbytes) if lasting else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         self._pairs = memory.view(torch.bfloat16).view(-1, inputs, lanes, 2)
 
     @classmethod

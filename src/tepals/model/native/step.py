@@ -27,7 +27,7 @@ class NativeStep:
         self._library, self._pool, self._first = library, pool, numbers[0]
         self._blocks = (native.Block * len(numbers))(*(_describe(stack.block(number), pool) for number in numbers))
         self._frequencies, self._rotary_gain = stack.rotary.inv_freq.float(), float(stack.rotary.attention_scaling)
-        self._scratch = torch.empty(0, library.tepals_scratch_width(self._blocks))
+        self._scratch = _floats(0, library.tepals_scratch_width(self._blocks))
 
     @classmethod
     def of(cls, stack: FusedBlocks, pool: PagePool, dtype: torch.dtype) -> Self | None:
@@ -58,7 +58,7 @@ class NativeStep:
         padded = any(segment.inputs.mask is not None for segment in segments)
         mask = join([segment.inputs.attended().flatten() for segment in segments]).contiguous() if padded else None
         if self._scratch.shape[0] < len(slots):
-            self._scratch = torch.empty(len(slots), self._scratch.shape[1])
+            self._scratch = _floats(len(slots), self._scratch.shape[1])
         states = torch.frombuffer(hidden, dtype=torch.float32)
         work = native.Pass(
             *(len(slots), len(rows) // 4, torch.get_num_threads()),
@@ -72,6 +72,11 @@ class NativeStep:
             states.split_with_sizes([each.inputs.hidden.numel() for each in segments]) if len(sizes) > 1 else [states]
         )
         return [part.view_as(segment.inputs.hidden) for segment, part in zip(segments, parts, strict=True)]
+
+
+def _floats(*shape: int) -> torch.Tensor:
+    """Whatever defaults the program has given torch."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def _position_ids(segment: Segment) -> list[int]:
@@ -91,7 +96,7 @@ def _is_native(block: FusedBlock) -> bool:
 
 
 def _describe(block: FusedBlock, pool: PagePool) -> native.Block:
-    like = torch.empty(0, block.heads[1], block.head_size)
+    like = _floats(0, block.heads[1], block.head_size)
     cache = (tensor.data_ptr() for tensor in pool.of_block(block.block, like, like))
     heads = native.Heads(*block.heads, block.head_size, block.scoring.scale, *cache)
     matrices = (each.kernel.stored.matrix for each in block.matrices)
