@@ -7,6 +7,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tepals.model.anatomy import building
+from tepals.model.quantized import bitsandbytes
+
+bitsandbytes()  # peft's own import of it would ask the Hub for a kernel
 
 
 def lora_config(**changes):

@@ -1,5 +1,6 @@
 """Servers that claim the right model, and compute something else."""
 
+from contextlib import suppress
 from functools import partial
 from random import Random
 from types import SimpleNamespace
@@ -98,7 +99,8 @@ def test_a_lying_witness_is_the_one_that_is_banned(client, cast, llama):
 
 def test_with_no_third_server_the_error_names_both_unless_the_client_may_compute(client, cast, local):
     remote = client("skip", "liar", "honest", audit_rate=1)
-    remote(PROMPT)
+    with suppress(tepals.DisputeError):  # the audit may be quicker than the step
+        remote(PROMPT)
     view = remote.remote_blocks.sequence_manager.connection().view
     wait_until(lambda: view.is_disputed(cast.liar, Blocks(0, 4)), "the dispute")
     with pytest.raises(tepals.DisputeError, match=f"{cast.liar} and {cast.honest}.*blocks 0:4"):

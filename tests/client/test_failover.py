@@ -255,11 +255,11 @@ def test_a_server_outlives_its_own_daemon(swarm, llama, local):
 
 def test_a_server_that_overstates_its_speed_loses_the_traffic(swarm, llama, tmp_path):
     (switch := tmp_path / "slow").touch()
-    boaster = swarm.launch(llama, "0:8", "--throughput", "1e9", sabotage=partial(sabotage.slow, switch, 0.5))
+    boaster = swarm.launch(llama, "0:8", "--throughput", "1e9", sabotage=partial(sabotage.slow, switch, 1.0))
     modest, used = swarm.launch(llama, "0:8", "--throughput", "50").started(), []
     remote = boaster.started() and swarm.client(llama)
     for _ in range(3):
         with remote.inference_session() as session:
-            session.step(states(1, 1))
+            session.step(states(1, 1)), session.step(states(1, 1))  # the first includes dialling, and is not timed
             used.append(swarm.holder(session, 0))
     assert used == [boaster, modest, modest]

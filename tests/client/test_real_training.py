@@ -53,7 +53,7 @@ def test_twenty_lora_steps_follow_the_local_curve_though_a_server_is_killed(smol
             yield loss.item()
 
     ours = list(losses(remote, lambda: (smol.serve(SMOL, "26:30"), doomed.kill())))
-    assert ours == pytest.approx(list(losses(local)), rel=1e-3) and ours[-1] < ours[0] / 2
+    assert ours == pytest.approx(list(losses(local)), rel=1e-3) and ours[-1] < ours[0] - 2
     remote.save_pretrained(tmp_path)
     with torch.no_grad():
         assert_close(PeftModel.from_pretrained(local.unload(), tmp_path)(ids).logits, remote(ids).logits)

@@ -5,6 +5,7 @@ import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tepals.core.text import one_line
 from tepals.model.anatomy import building, empty_layers, find_layers, skeleton
 from tepals.model.checkpoint import Checkpoint
 from tepals.model.lora import Lora, check_layers
+from tepals.model.quantized import bitsandbytes
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -34,6 +36,8 @@ _UNDERSTOOD = {
 
 
 def peft() -> Any:
+    if find_spec("bitsandbytes"):
+        bitsandbytes()  # or peft would import it, unguarded
     return import_extra("peft", "adapters")
 
 

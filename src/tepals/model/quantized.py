@@ -4,6 +4,7 @@ torch's dynamic int8 product would be faster on a CPU. It is left out because it
 so that one session's outliers would spoil the others.
 """
 
+import logging
 import sys
 from functools import cache
 from typing import Any
@@ -19,6 +20,7 @@ _GROUP = 64  # weights that share a scale, in 4 bits
 @cache
 def bitsandbytes() -> Any:
     """On some CPUs, importing it fetches code from the Hub through the `kernels` package, so that is hidden from it."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     hidden, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
     try:
         return import_extra("bitsandbytes", "quantization")
