@@ -23,22 +23,32 @@ INLINE Floats high_weights(Bits pairs) { return (Floats)(pairs & 0xFFFF0000); }
 // Writes a tile's sums, which are [rows, count], from the output `first` on.
 __attribute__((noinline))
 static void finish(const Matrix *matrix, const float *sums, long rows, long count, long first, float *y, int adds) {
-    for (long r = 0; r < rows; r++, sums += count, y += matrix->outputs)
-#pragma omp simd
-        for (long output = first; output < MIN(first + count, matrix->outputs); output++) {
-            const float sum = matrix->bias ? sums[output - first] + matrix->bias[output] : sums[output - first];
+    const long end = MIN(first + count, matrix->outputs);
+    const float *bias = matrix->bias;
+    for (long r = 0; r < rows; r++, sums += count, y += matrix->outputs) {
+        long output = first;
+        for (; output + LANES <= end; output += LANES) {
+            Floats sum = *(const Floats *)(sums + output - first), *to = (Floats *)(y + output);
+            if (bias) sum += *(const Floats *)(bias + output);
+            if (adds) sum += *to;
+            *to = sum;
+        }
+        for (; output < end; output++) {
+            const float sum = bias ? sums[output - first] + bias[output] : sums[output - first];
             y[output] = adds ? y[output] + sum : sum;
         }
+    }
 }
 
+// Whichever of the weights and the rows' inputs take fewer registers stay in them, while the others pass by.
 INLINE void add_input(Floats sums[][GROUP][2], const Bits *weights, const float *x, long inputs, int rows, int panels) {
-    UNROLLED for (int p = 0; p < panels; p++) {
-        const Floats low = low_weights(weights[p * inputs]), high = high_weights(weights[p * inputs]);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            sums[r][p][0] = multiply_add(sums[r][p][0], splat(x[r * inputs]), low);
-            sums[r][p][1] = multiply_add(sums[r][p][1], splat(x[r * inputs]), high);
+    const int by_row = 2 * panels < rows, outers = by_row ? rows : panels, inners = by_row ? panels : rows;
+    UNROLLED for (int outer = 0; outer < outers; outer++)
+        UNROLLED for (int inner = 0; inner < inners; inner++) {
+            const int r = by_row ? outer : inner, p = by_row ? inner : outer;
+            sums[r][p][0] = multiply_add(sums[r][p][0], splat(x[r * inputs]), low_weights(weights[p * inputs]));
+            sums[r][p][1] = multiply_add(sums[r][p][1], splat(x[r * inputs]), high_weights(weights[p * inputs]));
         }
-    }
 }
 
 INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int adds, int rows, int panels) {
