@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tepals.model.kernels import KERNELS, Kernel, KernelLinear
+from tepals.model.kernels import KERNELS, Kernel, KernelLinear, Native
 from tepals.model.memo import remembered
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,9 @@ _SAMPLE_WEIGHTS = 24 << 20  # more than a CPU's cache holds, as a span is
 _MATRIX_WEIGHTS = 4 << 20
 _SAMPLE_MATRICES = 32
 _ROUNDS = 3
-_MARGIN = 0.95  # a kernel must beat the plain one clearly, not by noise
+# These win a close race. Noise should not displace the plain kernel, and the native one saves what a race of matrices
+# does not show: all the Python between them.
+_DISCOUNTS = {Kernel: 0.95, Native: 0.75}
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}  # two roundings, in 16 bits
 
 
@@ -134,7 +136,7 @@ def _race(entrants: dict[str, type[Kernel]], sample: Sequence[_Matrix], workload
             logger.debug("The %s kernel takes, by rows: %s", name, seconds)
             scores[name] = math.prod(seconds[rows] ** share for rows, share in workload.items())
         del kernels
-    return min(scores, key=lambda name: scores[name] * (_MARGIN if name == Kernel.name else 1), default="")
+    return min(scores, key=lambda name: scores[name] * _DISCOUNTS.get(entrants[name], 1), default="")
 
 
 def _seconds(kernels: Sequence[Kernel], sample: Sequence[_Matrix], rows: int) -> float:
