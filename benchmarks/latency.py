@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
-from benchmarks.rig import LARGE, MANUAL, SMALL, asked, generate, quiet_swarm, rate, reshape
+from benchmarks.rig import ATTENTIVE, LARGE, MANUAL, SMALL, asked, generate, quiet_swarm, rate, reshape
 from tepals.client.lookahead import speculator_of
 from tests.cable import Cables
 from tests.models import local_model
@@ -71,7 +71,7 @@ def main():
     with quiet_swarm() as swarm:
         cables, rates = Cables(swarm, 3), {name: [] for name in trials}
         for server in [
-            swarm.launch(LARGE, span, *cables.flags(n)) for n, span in enumerate(["0:10", "10:21", "21:32"])
+            swarm.launch(LARGE, span, *cables.flags(n), *ATTENTIVE) for n, span in enumerate(["0:10", "10:21", "21:32"])
         ]:
             server.started()
         remote = swarm.client(LARGE)

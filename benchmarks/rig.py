@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from tests.swarm import Swarm
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+ATTENTIVE = ["--update_period", "5", "--expiration", "60"]
 MANUAL = " ".join(" ".join(topics[name] for name in ("types", "specialnames", "compound")).split())  # Python's own
 
 
@@ -25,9 +26,9 @@ def quiet_swarm():
 
 
 def reshape(remote, cables, **shape):
-    """Changes every link, and has the client measure them anew."""
+    """Changes every link, and waits for servers that were given ATTENTIVE, and the client, to measure them anew."""
     cables.shape(**shape)
-    time.sleep(0.2)
+    time.sleep(12)
     remote.remote_blocks.sequence_manager.shutdown()
     remote.remote_blocks.sequence_manager.update()
 

@@ -55,7 +55,7 @@ def placement(count):
     while (sample := simulation.tick()).moves or any(record.state != ONLINE for record in simulation.records):
         pass
     print(
-        f"{count} servers settle after {sample.time / 3600:.1f} h, at {sample.capacity / sample.bound:.0%} of the bound"
+        f"{count} servers settle after {sample.time / 3600:.1f} h, at {sample.capacity / sample.bound:.1%} of the bound"
     )
 
 

@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 
 import tepals
 from tepals.client.hop import Hop
+from tepals.client.lookahead import speculator_of
 from tepals.client.ring import Ring
-from tepals.core.speculation import Pace
+from tepals.core.speculation import MODEL, Pace
 from tests import sabotage
 from tests.models import OnToken, assert_same, exactly, llama_config, local_model, tokens
 
@@ -68,6 +69,12 @@ def test_a_perfect_drafter_foresees_every_draw(remote, local, windows, monkeypat
     options = exactly(30, eos_token_id=None, min_new_tokens=0, **how)
     assert_same(seeded(remote, assistant_model=local, **options), seeded(local, **options))
     assert [window[:2] for window in windows] == [(0, 12), (12, 29)]
+
+
+def test_wrong_drafts_count_even_when_the_likeliest_token_has_displaced_them(remote, gpt2, eager, monkeypatch):
+    monkeypatch.setattr(Pace, "anticipates", True)
+    remote.generate(tokens(1, 9), assistant_model=local_model(gpt2), num_assistant_tokens=2, **exactly(30))
+    assert speculator_of(remote.remote_blocks.sequence_manager).pace.odds(MODEL) < 0.4
 
 
 def test_lookup_needs_no_model_and_a_conversation_goes_on_from_it(pair, eager, windows):

@@ -123,3 +123,17 @@ def test_the_largest_record_that_a_server_makes_fits(tmp_path, kind):
         relays=["x" * limits.MAX_RELAY_ADDRESS] * limits.MAX_RELAYS,
     )
     assert len(msgspec.msgpack.encode(seal(record, identity))) <= limits.MAX_RECORD_BYTES
+
+
+def test_a_directory_that_is_too_large_for_one_reply_is_read_whole():
+    async def test(holder, reader):
+        identities, name = [Identity.generate() for _ in range(3000)], "x" * MAX_NAME_LENGTH
+        for identity in identities:
+            record = record_for(
+                identity.peer, 600, adapters=[name] * 8, public_name=name, model_name=name, revision=name
+            )
+            value, key = msgspec.msgpack.encode(seal(record, identity)), DHTID.generate(bucket_of(record.peer))
+            assert len(value) > 1400 and holder.dht.protocol.storage.store(key, value, record.expires, record.peer)
+        assert len(await reader.records()) == 3000
+
+    on_nodes(1, test)

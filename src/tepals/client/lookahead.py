@@ -72,6 +72,7 @@ class Lookahead:
         self._expected: int | None = None  # the position of the next call, if it continues the last
         self._known = 0  # 1 while the first of those ahead is the token of a call, and so no longer a guess
         self._likeliest: tuple[int, float] | None = None  # by the latest logits, and when they were returned
+        self._overruled: list[tuple[int, int]] = []  # the draft that they displaced, which is still to be scored
         self._gathering_since = 0.0
 
     def step(self, token: int | None, hidden: torch.Tensor) -> torch.Tensor | None:
@@ -81,7 +82,7 @@ class Lookahead:
         if token is None or expected != session.position or not session.is_plain or session.position >= self._end:
             self._drop()
             return None
-        guessed = [(ahead[0].source, ahead[0].token)] if ahead and ahead[0].source is not None else []
+        guessed, self._overruled = [*self._overruled, *self._next_draft()], []
         if (likeliest := self._likeliest) is not None:
             guessed.append((LOGITS, likeliest[0]))
             self._pace.note_choosing(time.perf_counter() - likeliest[1])
@@ -108,12 +109,17 @@ class Lookahead:
         if (token := self._guesser.likeliest(logits)) is None:
             return
         if self._pace.anticipates and not (self._ahead and self._ahead[0].token == token):
+            self._overruled = self._next_draft()
             self._restart(token, None)
         self._likeliest = token, time.perf_counter()
 
     def close(self) -> None:
         self._drop()
         self._guesser.close()
+
+    def _next_draft(self) -> list[tuple[int, int]]:
+        """Its source and token, if there is one."""
+        return [(each.source, each.token) for each in itertools.islice(self._ahead, 1) if each.source is not None]
 
     def _drop(self) -> None:
         if any(guess.errand for guess in self._ahead):

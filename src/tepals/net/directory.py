@@ -125,6 +125,8 @@ async def read(dht: Any, on_record: Callable[[ServerRecord], None], buckets: Col
         nearer = {}
         for key in queries:
             found, neighbours = answers.get(key, (None, {}))
+            if len(queries) > 1 and found is not None and _is_withheld(found.value):
+                await ask(node, [key])
             report(key, found)
             peers.update(neighbours)
             nearer[key] = tuple(neighbours), False
@@ -143,6 +145,10 @@ async def read(dht: Any, on_record: Callable[[ServerRecord], None], buckets: Col
     )
     await _bounded(walk)
     return received
+
+
+def _is_withheld(value: object) -> bool:
+    return isinstance(value, DictionaryDHTValue) and not value.data
 
 
 async def _bounded(walk: Awaitable[object]) -> object:

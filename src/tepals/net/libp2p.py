@@ -17,6 +17,7 @@ from multiaddr import Multiaddr
 from multiaddr.exceptions import Error as MultiaddrError
 
 from tepals.core.errors import NetworkError
+from tepals.core.limits import MAX_BUCKET_BYTES
 from tepals.core.text import one_line
 from tepals.net.swarm_key import PROOF_BYTES, SwarmKey
 
@@ -47,7 +48,8 @@ with _globals_kept():
     from hivemind.dht.traverse import traverse_dht
     from hivemind.p2p import P2P, P2PDaemonError, PeerID
     from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
-    from hivemind.proto import crypto_pb2
+    from hivemind.proto import crypto_pb2, dht_pb2
+    from hivemind.utils import MSGPackSerializer
 
 __all__ = [
     "DHTID",
@@ -78,6 +80,16 @@ class DHTNode(StockDHTNode):  # type: ignore[misc]
         return {node: peer for node, peer in super()._filter_blacklisted(peer_ids).items() if node != self.node_id}
 
 
+def _empty_what_does_not_fit(results: Sequence[Any]) -> None:
+    """A reply of over 4 MiB is never sent. A reader that is given an empty dictionary asks for that key alone."""
+    sent = 0
+    for result in results:
+        if sent and sent + len(result.value) > MAX_BUCKET_BYTES:
+            result.value = MSGPackSerializer.dumps(DictionaryDHTValue())
+        else:
+            sent += len(result.value)
+
+
 class _P2P(P2P):  # type: ignore[misc]
     """With a swarm key, every DHT request and reply carries a proof. hivemind's own hook for that sees no peer ids."""
 
@@ -89,7 +101,10 @@ class _P2P(P2P):  # type: ignore[misc]
 
     async def add_protobuf_handler(self, name: str, handler: Any, *args: Any, **kwargs: Any) -> None:
         async def guarded(request: Any, context: Any) -> Any:
-            return self._proved(await handler(self._checked(request, context.remote_id), context), context.remote_id)
+            reply = await handler(self._checked(request, context.remote_id), context)
+            if isinstance(reply, dht_pb2.FindResponse):
+                _empty_what_does_not_fit(reply.results)
+            return self._proved(reply, context.remote_id)
 
         await super().add_protobuf_handler(name, guarded, *args, **kwargs)
 
