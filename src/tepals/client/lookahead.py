@@ -184,8 +184,10 @@ class Lookahead:
             return None
         odds = [guess.odds for guess in itertools.islice(self._ahead, 1, None)]
         for offer in self._guesser.offer(self._drafts()):
-            if is_worth(list(itertools.accumulate([*odds, offer.odds], operator.mul)), offer.seconds):
+            if is_worth(chances := list(itertools.accumulate([*odds, offer.odds], operator.mul)), offer.seconds):
                 return offer
+            if self._pace.follows_with(chances[-1], offer.seconds, False):
+                break  # a worse draft must not take the place of one that can be made in a moment
         return None
 
     def _add(self, offer: Offer) -> None:
