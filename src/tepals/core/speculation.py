@@ -13,7 +13,6 @@ _PRIOR_ODDS = {LOGITS: 0.97, MODEL: 0.75, 8: 0.85, 4: 0.6, 2: 0.35, 1: 0.15}
 _PRIOR_WEIGHT = 2.0  # in drafts
 _FADING = 0.985  # for each token, so that a source that did badly is tried again some day
 _ROW_SHARE = 0.2  # what one more token adds to the computing of a pass
-_IDLE_SHARE = 0.3  # what work counts for when it is done during a wait, and can be cancelled
 _MARGIN = 1.15  # drafts must promise this much more than they cost, as both figures are estimates
 _SMOOTHING = 0.2
 
@@ -108,5 +107,5 @@ class Pace:
 
     def follows_with(self, chance: float, seconds: float, opens_window: bool) -> bool:
         """Whether to make a draft while earlier windows are under way. If it is right, it saves a trip."""
-        cost = _IDLE_SHARE * (seconds + self._computing * (1 if opens_window else _ROW_SHARE))
+        cost = seconds + self._computing * (1 if opens_window else _ROW_SHARE)
         return self.is_far and seconds < self.trip / 2 and chance * self.trip > cost
