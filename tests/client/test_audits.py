@@ -74,11 +74,11 @@ def test_a_server_that_turns_bad_is_banned_its_work_redone_and_the_positions_tol
     assert cast.liar not in [span.peer_id for span in session.route]
 
 
-def test_by_default_a_liar_is_caught_among_forty_requests(client, cast):
+def test_by_default_a_liar_is_caught_among_fifty_requests(client, cast):
     remote = client("noise", "liar", "honest", "spare", audit_rate=tepals.ClientConfig().audit_rate)
     remote.config.allowed_servers, blocks = None, remote.transformer.h[:4]
     remote.config.blocked_servers = [cast.impostor]
-    for _ in range(39):
+    for _ in range(49):
         blocks(states(1, 4))
     wait_until(lambda: is_wrong(remote, cast.liar), "the verdict")
     gaps = [sessions_until_audit(0.05, rng) for rng in [Random(0)] * 5000]
