@@ -17,6 +17,7 @@ import psutil
 import torch
 
 from benchmarks.rig import quiet_swarm
+from tepals import ClientConfig
 from tests.cable import Cables
 from tests.models import exactly, llama_config, local_model, save_random, tokens
 from tests.swarm import PATIENCE, record_of, wait_until
@@ -36,7 +37,10 @@ class Chaos:
         swarm.bootstrap = self.start(BOOTSTRAP)
         for server in [self.start(nth) for nth in range(len(SPANS))]:
             server.started()
-        self.remote, local = swarm.client(source, audit_rate=0.05, update_period=3), local_model(source)
+        self.remote, local = (
+            swarm.client(source, audit_rate=ClientConfig().audit_rate, update_period=3),
+            local_model(source),
+        )
         system = tokens(1, 70, seed=99)
         prompts = [torch.cat([system[:, : 70 * (nth % 2)], tokens(1, 5 + nth, seed=nth)], 1) for nth in range(6)]
         self.cases = [(ids, exactly(20, **mode)) for ids in prompts for mode in MODES]
@@ -109,6 +113,8 @@ class Chaos:
                 peer.signal(signal.SIGTERM)
                 peer.exit_code()
             peer.kill()
+            self.swarm.peers.remove(peer)
+            peer.process.close()  # or its pipes would count among the client's descriptors
             time.sleep(FAULT_SECONDS if nth == BOOTSTRAP else 1)
             self.start(nth).wait_for(r"/p2p/" if nth == BOOTSTRAP else "Started")
         self.counts[fault] += 1

@@ -46,6 +46,11 @@ def seal(record: ServerRecord, identity: Identity) -> dict[str, bytes]:
 
 
 @lru_cache(maxsize=16384)
+def _unsealer(peer: str) -> Callable[[bytes], ServerRecord | None]:
+    """Remembers a peer's last two records, so that memory grows with the swarm, and not with time."""
+    return lru_cache(maxsize=2)(_unseal)
+
+
 def _unseal(value: bytes) -> ServerRecord | None:
     try:
         envelope = msgspec.msgpack.decode(value, type=_Envelope)
@@ -58,7 +63,9 @@ def _unseal(value: bytes) -> ServerRecord | None:
 
 
 def _verified(key: Any, subkey: object, value: object, expires: float) -> ServerRecord | None:
-    if not isinstance(value, bytes) or len(value) > MAX_RECORD_BYTES or (record := _unseal(value)) is None:
+    if not isinstance(value, bytes) or not isinstance(subkey, str) or max(len(value), len(subkey)) > MAX_RECORD_BYTES:
+        return None
+    if (record := _unsealer(subkey)(value)) is None:
         return None
     in_place = (key, subkey, expires) == (_BUCKET_IDS[bucket_of(record.peer)], record.peer, record.expires)
     return record if in_place and 0 < expires - time.time() <= MAX_RECORD_SECONDS + _CLOCK_SLACK else None
@@ -76,7 +83,7 @@ class RecordStorage(DHTLocalStorage):  # type: ignore[misc]
         if bucket := self.get(key):
             if held := bucket.value.get(subkey):
                 # The stock storage goes by expiry, and drops a newer record when a stale one would have expired.
-                if (held_record := _unseal(held.value)) and held_record.issued >= record.issued:
+                if (held_record := _unsealer(record.peer)(held.value)) and held_record.issued >= record.issued:
                     return True
                 del bucket.value[subkey]
             elif sum(len(other.value) for _, other in bucket.value.items()) + len(value) > MAX_BUCKET_BYTES:
