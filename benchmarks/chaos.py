@@ -113,7 +113,6 @@ class Chaos:
                 peer.signal(signal.SIGTERM)
                 peer.exit_code()
             peer.kill()
-            self.swarm.peers.remove(peer)
             peer.process.close()  # or its pipes would count among the client's descriptors
             time.sleep(FAULT_SECONDS if nth == BOOTSTRAP else 1)
             self.start(nth).wait_for(r"/p2p/" if nth == BOOTSTRAP else "Started")
