@@ -21,12 +21,12 @@ settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_
 settings.load_profile("fuzz" if os.environ.get("FUZZ") else "tepals")
 
 
-_SLOW_FIRST = ("test_demo", "test_families", "test_real_weights", "test_lifecycle", "test_nat", "test_page")
+_SLOW_FIRST = "demo failover families real_weights serving lifecycle training real_training chaos nat page"
 
 
 def pytest_collection_modifyitems(items):
     """A long module that began last would leave the other workers idle."""
-    items.sort(key=lambda item: item.path.stem not in _SLOW_FIRST)
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOW_FIRST.split())
 
 
 @pytest.fixture(scope="module", autouse=True)

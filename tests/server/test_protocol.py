@@ -32,6 +32,7 @@ from tepals.model.lora import Lora
 from tepals.net.node import Node, NodeConfig
 from tests.models import HIDDEN, LIMIT, assert_close, local_blocks, states, tokens
 from tests.records import record_for
+from tests.swarm import wait_until
 
 KEY = bytes(16)
 
@@ -138,7 +139,8 @@ def test_cancelled_steps_are_not_waited_for_nor_run_when_they_come_late(exchange
 def test_only_a_parked_session_of_the_same_peer_is_a_source(exchange, remote):
     with remote.use_session(None):
         remote.generate(tokens(1, 70), max_new_tokens=1)
-    theirs = remote.remote_blocks.sequence_manager.connection().prefixes._parked[-1].hops[0]._key
+    prefixes = remote.remote_blocks.sequence_manager.connection().prefixes
+    theirs = wait_until(lambda: prefixes._parked, "the session to be parked")[-1].hops[0]._key
     opens = [
         Frame(Open(bytes([nth] * 16), remote.config.fingerprint, 0, 4, 0.0, "", key))
         for nth, key in enumerate([theirs, KEY, KEY], 1)
