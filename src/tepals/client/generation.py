@@ -109,7 +109,7 @@ def _continue(decoder: Any, session: InferenceSession, inputs: torch.Tensor | No
         # The last token is always fed, as its logits choose the next.
         session.rewind(min(session.position, session.ids_offset + ids.shape[1] - 1))
         new = 0 if inputs is None else inputs.shape[1]
-        kwargs["attention_mask"] = _whole_mask(session, ids, new, kwargs.get("attention_mask"))
+        kwargs["attention_mask"] = _conversation_mask(session, ids, new, kwargs.get("attention_mask"))
     if skipped and kwargs.get("streamer") is not None:
         kwargs["streamer"] = _StreamerWithoutHistory(kwargs["streamer"], skipped)
 
@@ -189,8 +189,10 @@ def _inferred_mask(ids: torch.Tensor, setting: Setting) -> torch.Tensor | None:
     return None if pad is None or (ends is not None and pad in torch.as_tensor(ends).flatten()) else (ids != pad).long()
 
 
-def _whole_mask(session: InferenceSession, ids: torch.Tensor, new: int, given: torch.Tensor | None) -> torch.Tensor:
-    """The mask of the whole conversation. The caller's may cover all of it, or only the `new` inputs."""
+def _conversation_mask(
+    session: InferenceSession, ids: torch.Tensor, new: int, given: torch.Tensor | None
+) -> torch.Tensor:
+    """The caller's mask may cover all of the conversation, or only the `new` inputs."""
     total = session.ids_offset + ids.shape[1]
     if session.position and session.rows != len(ids):
         raise InvalidRequestError(f"The inputs have {len(ids)} rows, but the session holds {session.rows}")

@@ -61,12 +61,12 @@ class Guesser:
         offers = []
         if found := self._lookup.propose(drafts):
             offers.append(Offer(found[0], self._pace.odds(found[0]), 0.0, found[1]))
-        if self._drafter and self._fits_model(drafts):
+        if self._drafter and self._length(drafts) < self._drafter.limit:
             offers.append(Offer(MODEL, self._pace.odds(MODEL), self._drafter.seconds, None))
         return sorted(offers, key=lambda offer: -offer.odds)
 
     def is_behind(self, drafts: Sequence[int]) -> bool:
-        if self._draft is None or not self._fits_model(drafts):
+        if not (self._drafter and self._draft) or self._length(drafts) >= self._drafter.limit:
             return False
         return self._draft.unread([*self._lookup.tokens, *drafts]) > _READ_AT_ONCE
 
@@ -94,5 +94,5 @@ class Guesser:
         if self._drafter and self._draft:
             self._drafter.end(self._draft)
 
-    def _fits_model(self, drafts: Sequence[int]) -> bool:
-        return self._drafter is not None and len(self._lookup.tokens) + len(drafts) < self._drafter.limit
+    def _length(self, drafts: Sequence[int]) -> int:
+        return len(self._lookup.tokens) + len(drafts)

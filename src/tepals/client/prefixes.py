@@ -74,11 +74,12 @@ class Prefixes:
     def add(self, new: Parked) -> None:
         for hop in new.hops:
             hop.park()
-        for old in self._matching(new.kind, new.adapter):
-            if old.shared_with(new.chunks) > old.chunks[-1].end - PAGE_TOKENS:
+        for old in self._alive():
+            if not old.adapter.is_same(new.adapter):
+                if old.adapter.lora:  # a copy of weights that training has since changed
+                    self._drop(old)
+            elif old.kind == new.kind and old.shared_with(new.chunks) > old.chunks[-1].end - PAGE_TOKENS:
                 self._drop(old)
-        for outdated in [each for each in self._parked if each.adapter.lora and not each.adapter.is_same(new.adapter)]:
-            self._drop(outdated)  # each holds a copy of weights that training has since changed
         self._parked.append(new)
         while len(self._parked) > MAX_PARKED or sum(each.nbytes for each in self._parked) > MAX_PARKED_BYTES:
             self._drop(self._parked[0])
@@ -87,7 +88,8 @@ class Prefixes:
         self, kind: Kind, adapter: Chosen, chunks: Sequence[Chunk], usable: Collection[str]
     ) -> tuple[Parked, int] | None:
         """The longest prefix of `chunks` that only `usable` servers have had a part in, and its length."""
-        fit = (each for each in self._matching(kind, adapter) if all(span.peer_id in usable for span in each.used))
+        alike = (each for each in self._alive() if each.kind == kind and each.adapter.is_same(adapter))
+        fit = (each for each in alike if all(span.peer_id in usable for span in each.used))
         found = max(((each, each.shared_with(chunks)) for each in fit), key=lambda pair: pair[1], default=None)
         if found is None or found[1] < LEAST_TOKENS:
             return None
@@ -98,10 +100,10 @@ class Prefixes:
         for spoiled in [each for each in self._parked if any(span.peer_id == peer for span in each.used)]:
             self._drop(spoiled)
 
-    def _matching(self, kind: Kind, adapter: Chosen) -> list[Parked]:
+    def _alive(self) -> list[Parked]:
         for lost in [each for each in self._parked if any(hop.fault or hop.leaving for hop in each.hops)]:
             self._drop(lost)
-        return [each for each in self._parked if each.kind == kind and each.adapter.is_same(adapter)]
+        return list(self._parked)
 
     def _drop(self, parked: Parked) -> None:
         self._parked.remove(parked)

@@ -156,9 +156,9 @@ class InferenceSession:
             if by_block and not self._by_block:
                 self._by_block = True
                 self.release()
-            chunk = replace(
-                self._chunk(inputs, order, prefix), keep=None if by_block or keep is None else min(keep, inputs.length)
-            )
+            chunk = self._chunk(inputs, order, prefix)
+            if keep is not None and not by_block:
+                chunk.keep = min(keep, inputs.length)
             outputs = self.wait_for(self._send(chunk))
             self._commit(chunk.inputs, order)
             return outputs[-len(ends) :]

@@ -40,12 +40,9 @@ static void finish(const Matrix *matrix, const float *sums, long rows, long coun
     }
 }
 
-// Whichever of the weights and the rows' inputs take fewer registers stay in them, while the others pass by.
 INLINE void add_input(Floats sums[][GROUP][2], const Bits *weights, const float *x, long inputs, int rows, int panels) {
-    const int by_row = 2 * panels < rows, outers = by_row ? rows : panels, inners = by_row ? panels : rows;
-    UNROLLED for (int outer = 0; outer < outers; outer++)
-        UNROLLED for (int inner = 0; inner < inners; inner++) {
-            const int r = by_row ? outer : inner, p = by_row ? inner : outer;
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int p = 0; p < panels; p++) {
             sums[r][p][0] = multiply_add(sums[r][p][0], splat(x[r * inputs]), low_weights(weights[p * inputs]));
             sums[r][p][1] = multiply_add(sums[r][p][1], splat(x[r * inputs]), high_weights(weights[p * inputs]));
         }
