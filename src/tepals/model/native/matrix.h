@@ -10,6 +10,8 @@
 #define GROUP 4  // panels that are read side by side
 #define TILE_ROWS 6
 #define STRIDE 4  // inputs in one turn of the innermost loop
+#define LINE 64   // bytes that a cache fetches at once
+#define NEAR 128  // vectors by which a lone stream is fetched ahead
 
 typedef struct {
     const Bits *panels;
@@ -48,8 +50,12 @@ INLINE void add_input(Floats sums[][GROUP][2], const Bits *weights, const float 
         }
 }
 
+// A row or two wait only for memory, which is quickest read in one stream. Narrower vectors would not keep up with it,
+// as each sum waits for the one before.
+INLINE int is_lone_stream(int rows) { return rows <= 2 && sizeof(Bits) == LINE; }
+
 INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int adds, int rows, int panels) {
-    const long inputs = matrix->inputs;
+    const long inputs = matrix->inputs, ahead = is_lone_stream(rows) ? NEAR : GROUP * inputs;
     const Bits *weights = matrix->panels + first * inputs;
     Floats sums[TILE_ROWS][GROUP][2];
     UNROLLED for (int r = 0; r < rows; r++)
@@ -57,8 +63,8 @@ INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int
     long k = 0;
     for (; k + STRIDE <= inputs; k += STRIDE) {
         UNROLLED for (int p = 0; p < panels; p++)
-            UNROLLED for (int line = 0; line < STRIDE * (int)sizeof(Bits); line += 64)
-                __builtin_prefetch((const char *)(weights + (p + GROUP) * inputs + k) + line);
+            UNROLLED for (int line = 0; line < STRIDE * (int)sizeof(Bits); line += LINE)
+                __builtin_prefetch((const char *)(weights + p * inputs + k + ahead) + line);
         UNROLLED for (int step = 0; step < STRIDE; step++)
             add_input(sums, weights + k + step, x + k + step, inputs, rows, panels);
     }
@@ -71,7 +77,8 @@ INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int
 
 // As many panels at once as leave every sum in a register.
 INLINE void tiles(const Matrix *matrix, long panel, long end, const float *x, float *y, int adds, int rows) {
-    const int room = (REGISTERS - 4) / (2 * rows + (rows > 1)), panels = room >= GROUP ? GROUP : room >= 2 ? 2 : 1;
+    const int room = is_lone_stream(rows) ? 1 : (REGISTERS - 4) / (2 * rows + (rows > 1));
+    const int panels = room >= GROUP ? GROUP : room >= 2 ? 2 : 1;
     for (; panel + panels <= end; panel += panels) tile(matrix, panel, x, y, adds, rows, panels);
     for (; panel < end; panel++) tile(matrix, panel, x, y, adds, rows, 1);
 }
