@@ -117,7 +117,7 @@ def compression(rig):
 
 def training(rig):
     tuned = rig.swarm.client(SMALL, tuning_mode="ptune", pre_seq_len=8)
-    for rows in 4, 4, 40:
+    for rows in 4, 4, 40, 400:  # the first warms up
         ids = torch.randint(100, 40_000, (rows, 64))
         peak_mib(rig.pids[0])
         with torch.enable_grad():
