@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import tepals
+from tepals.client import hop
 from tepals.core.audit import Tally, sessions_until_audit, sessions_until_first_audit, tolerance
 from tepals.core.blocks import Blocks
 from tests import sabotage
@@ -113,10 +114,13 @@ def test_with_no_third_server_the_error_names_both_unless_the_client_may_compute
     assert is_wrong(remote, cast.liar) and not is_wrong(remote, cast.honest)
 
 
-def test_a_server_cannot_frame_the_next_by_passing_on_other_states(client, cast, local):
-    remote = client("forward", "liar", "honest", "spare", strict_audit=True)
+def test_a_server_cannot_frame_the_next_by_passing_on_other_states(client, cast, llama, monkeypatch):
+    remote, hidden = client("", "liar", "honest", "spare", strict_audit=True), states(1, 24)
     with remote.inference_session() as session:
-        assert_close(remote(PROMPT).logits, local(PROMPT).logits)
+        session.step(hidden[:, :4])
+        monkeypatch.setattr(hop, "CHECK_SECONDS", 60)  # or, if the false states were late, it would carry the true ones
+        cast.switch.write_text("forward")
+        assert_close(session.step(hidden[:, 4:]), local_blocks(llama, hidden)[:, 4:])
     assert [(each.span.start, each.banned) for each in session.wrong_answers] == [(4, False)]
     assert not is_wrong(remote, cast.honest) and not is_wrong(remote, cast.spare)
 

@@ -45,9 +45,9 @@ def test_s1_a_killed_server_is_replaced_and_never_dialled_again(swarm, llama, lo
 
     def strike():
         victims.append(swarm.holder(session, block))
+        sent.clear()  # first, as a step is in flight, and its replay may begin before `kill` returns
         victims[0].kill()
         dials.clear()
-        sent.clear()
 
     with remote.inference_session() as session:
         result = remote.generate(PROMPT, streamer=OnToken(5, strike), **exactly(20))

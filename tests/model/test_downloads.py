@@ -1,7 +1,7 @@
 import json
-import signal
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -58,7 +58,7 @@ def test_a_broken_download_resumes_and_a_damaged_one_is_thrown_away(hub, tmp_pat
 def break_off(hub, checkpoint, shard, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
-        patch.setattr(file_download.time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))  # before it retries
+        patch.setattr(file_download.time, "sleep", Mock(side_effect=KeyboardInterrupt))  # before it retries
         hub.cut_once = {shard}
         read_shard(hub, checkpoint, shard)
 
