@@ -61,6 +61,8 @@ def test_settings_that_spoil_a_family_are_named_and_yarn_stretches_its_limit():
         examine(config_of("gemma3_text", use_bidirectional_attention=True))
     with pytest.raises(CheckpointError, match="sliding_window"):
         examine(config_of("llama", sliding_window=4096))
+    with pytest.raises(CheckpointError, match=r"it fails \(.*\)$"):  # its stray window is not the cause
+        examine(config_of("recurrent_gemma"))
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert config_of("qwen2", rope_parameters=yarn).max_position_embeddings == 131072
 

@@ -112,7 +112,8 @@ class _Trial:
                 return family
             logger.debug("As %s, %s", family, fault)
         text = self._config.get_text_config(decoder=True)
-        if getattr(text, "sliding_window", None) and not hasattr(type(text), "sliding_window"):
+        has_stray_window = getattr(text, "sliding_window", None) and not hasattr(type(text), "sliding_window")
+        if has_stray_window and fault.startswith("its logits"):
             fault += ". Its config has a sliding_window, which this family's cache obeys and its attention ignores"
         raise CheckpointError(f"when it is split, {fault}")
 
