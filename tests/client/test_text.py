@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -39,9 +39,10 @@ def pieces_of(detokenizer, tokens):
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(st.text(st.sampled_from("ab #\n猫🙂é") | st.characters(codec="utf-8")))
+@example("\U00079000")  # SmolLM2 has no token for its first byte
 def test_g1_streamed_text_is_the_decoded_text_in_whole_characters(kind, text):
     tokenizer = tokenizer_of(kind)
-    tokens = tokenizer("猫🙂" + text).input_ids
+    tokens = tokenizer("猫🙂a" + text).input_ids  # the letter keeps a token from spanning both parts
     pieces = pieces_of(Detokenizer(tokenizer), tokens)
     assert "".join(pieces) == tokenizer.decode(tokens, skip_special_tokens=True)
     assert [piece for piece in pieces if piece][:2] == ["猫", "🙂"]
