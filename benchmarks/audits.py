@@ -12,16 +12,16 @@ from transformers import AutoTokenizer
 
 import tepals
 from benchmarks.rig import MANUAL, SMALL, quiet_swarm
-from tepals.client.audit import distances
-from tepals.client.opinions import Witness
+from tepals.client.audit.audit import distances
+from tepals.client.audit.witness import Witness
 from tepals.core.audit import tolerance
 from tepals.core.blocks import Blocks
 from tepals.core.pages import pages_for
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.inputs import Inputs
+from tepals.model.attention.batch import Segment
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
-from tepals.model.packing import Segment
 from tepals.model.span import SpanSettings
+from tepals.model.states.inputs import Inputs
 from tests import sabotage
 from tests.models import llama_config, local_model, save_random, states
 from tests.swarm import wait_until

@@ -12,7 +12,7 @@ from tepals import AutoDistributedModelForCausalLM
 from tepals.cli.demo import DEFAULT_MODEL
 from tepals.cli.local_swarm import LocalSwarm
 from tepals.core.blocks import Blocks
-from tepals.model.checkpoint import Checkpoint
+from tepals.model.checkpoint.checkpoint import Checkpoint
 
 NEW_TOKENS, USERS, REPEATS = 64, 16, 5
 

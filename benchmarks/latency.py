@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 from benchmarks.rig import ATTENTIVE, LARGE, MANUAL, SMALL, asked, generate, quiet_swarm, rate, reshape
-from tepals.client.lookahead import speculator_of
+from tepals.client.speculation.lookahead import speculator_of
 from tests.cable import Cables
 from tests.models import local_model
 

@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 
 from tepals.cli.local_swarm import LocalSwarm
 from tepals.core.blocks import Blocks
-from tepals.model.anatomy import skeleton
+from tepals.model.families.introspect import skeleton
 
 SPAN, SHARD_BYTES = Blocks(6, 14), 1 << 30
 CLIENT = """

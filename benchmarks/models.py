@@ -19,10 +19,10 @@ from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tepals.core.errors import CheckpointError
-from tepals.model import tiny
-from tepals.model.anatomy import as_language_model, building
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.verify import check_config, family_of
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.families import tiny
+from tepals.model.families.introspect import as_language_model, building
+from tepals.model.families.verify import check_config, family_of
 from tests.families import assert_splits_exactly, save_tiny
 from tests.swarm import Swarm, wait_until
 

@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tepals.cli.demo import DEFAULT_MODEL
 from tepals.core.blocks import Blocks
 from tepals.core.pages import pages_for
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.inputs import Inputs
+from tepals.model.attention.batch import Segment
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.linear.quantized import bitsandbytes
 from tepals.model.loading import load_span
-from tepals.model.packing import Segment
-from tepals.model.quantized import bitsandbytes
 from tepals.model.span import SpanSettings, resolve_device
+from tepals.model.states.inputs import Inputs
 
 TOKENS = 512
 TEXTS = ["exceptions", "execmodel", "objects"]  # chapters of Python's reference, which comes with the interpreter

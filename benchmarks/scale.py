@@ -11,8 +11,8 @@ import msgspec
 
 from benchmarks.monitor import BLOCKS, synthetic
 from tepals.client.config import ClientConfig
-from tepals.client.planner import Planner
-from tepals.client.view import SwarmView
+from tepals.client.swarm.planner import Planner
+from tepals.client.swarm.servers import SwarmView
 from tepals.core.blocks import Blocks
 from tepals.core.limits import MAX_BUCKET_BYTES
 from tepals.core.records import ONLINE

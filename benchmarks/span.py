@@ -8,13 +8,13 @@ import torch
 
 from tepals.core.blocks import Blocks
 from tepals.core.pages import pages_for
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.inputs import Inputs
+from tepals.model.attention.batch import Segment
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.partial_load import resolve_dtype
 from tepals.model.loading import load_span
-from tepals.model.packing import Segment
-from tepals.model.pruning import resolve_dtype
 from tepals.model.sizing import BlockSize
 from tepals.model.span import SpanSettings, resolve_device
+from tepals.model.states.inputs import Inputs
 
 SHAPES = [(1, 1, 64), (16, 1, 64), (1, 1, 1000), (1, 128, 0)]  # sessions, new tokens, earlier tokens
 

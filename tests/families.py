@@ -3,9 +3,9 @@
 import torch
 from transformers import CONFIG_MAPPING
 
-from tepals.model import tiny
-from tepals.model.anatomy import as_language_model, building, language_model_class
-from tepals.model.families import plain_attention
+from tepals.model.families import tiny
+from tepals.model.families.introspect import as_language_model, building, language_model_class
+from tepals.model.families.traits import plain_attention
 from tests.models import assert_close, assert_same
 
 

@@ -5,7 +5,7 @@ import gc
 import peft  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-import tepals.client.auto
+import tepals.client.hf.auto
 import tepals.gateway.app
 import tepals.monitor.service
 import tepals.server.server  # noqa: F401

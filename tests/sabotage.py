@@ -13,15 +13,15 @@ from tepals.core.blocks import Blocks
 from tepals.core.messages import Output, Refusal, Step
 from tepals.core.records import ServerRecord
 from tepals.core.scheduler import Scheduler
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.codec import decode, encode
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.span import Span
+from tepals.model.states.codec import decode, encode
 from tepals.net import directory
 from tepals.net.libp2p import DHTLocalStorage
 from tepals.net.link import Link
 from tepals.server import server
 from tepals.server.adapters import Adapters
-from tepals.server.passes import Passes
+from tepals.server.training import Passes
 
 POISON = 1234.5
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tepals.model.cache import PagePool
+from tepals.model.attention.pool import PagePool
 from tepals.model.span import Span
 
 _TRANSFERS = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)

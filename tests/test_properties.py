@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tepals.client.history import Chunk, History
+from tepals.client.session.replay_log import Chunk, History
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError, ProtocolError
 from tepals.core.frames import ITEM_BYTES, PREFIX, FrameReader, RawTensor
@@ -16,8 +16,8 @@ from tepals.core.limits import PAGE_TOKENS
 from tepals.core.messages import KINDS
 from tepals.core.pages import PageLedger
 from tepals.core.scheduler import Job, Scheduler
-from tepals.model.compression import compress
-from tepals.model.inputs import Inputs, is_finite
+from tepals.model.states.compression import compress
+from tepals.model.states.inputs import Inputs, is_finite
 from tepals.net import directory
 from tepals.net.identity import Identity
 from tests.models import HIDDEN, llama_config, states

@@ -6,8 +6,8 @@ import warnings
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tepals.model.anatomy import building
-from tepals.model.quantized import bitsandbytes
+from tepals.model.families.introspect import building
+from tepals.model.linear.quantized import bitsandbytes
 
 bitsandbytes()  # peft's own import of it would ask the Hub for a kernel
 

@@ -19,7 +19,7 @@ from tepals.core.errors import (
 
 if TYPE_CHECKING:
     from tepals.client import ClientConfig, InferenceSession, RemoteSequenceManager, RemoteSequential
-    from tepals.client.auto import (
+    from tepals.client.hf.auto import (
         AutoDistributedConfig,
         AutoDistributedModel,
         AutoDistributedModelForCausalLM,
@@ -68,7 +68,7 @@ def __getattr__(name: str) -> Any:
     if name == "client":
         return import_module("tepals.client")
     if (target := _ALIASES.get(name, name)) in __all__:
-        return getattr(import_module("tepals.client.auto" if target.startswith("Auto") else "tepals.client"), target)
+        return getattr(import_module("tepals.client.hf.auto" if target.startswith("Auto") else "tepals.client"), target)
     raise AttributeError(f"module 'tepals' has no attribute {name!r}")
 
 

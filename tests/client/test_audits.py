@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import tepals
-from tepals.client import hop
+from tepals.client.session import hop
 from tepals.core.audit import Tally, sessions_until_audit, sessions_until_first_audit, tolerance
 from tepals.core.blocks import Blocks
 from tests import sabotage

@@ -11,7 +11,7 @@ import torch
 from transformers import LogitsProcessorList
 
 import tepals
-from tepals.client.hop import Hop
+from tepals.client.session.hop import Hop
 from tepals.net.node import Node
 from tests import sabotage
 from tests.models import OnToken, assert_close, assert_same, exactly, local_blocks, states, tokens

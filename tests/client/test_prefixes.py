@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tepals
-from tepals.client.hop import Hop
+from tepals.client.session.hop import Hop
 from tests.models import assert_close, assert_same, exactly, local_blocks, states, tokens
 from tests.swarm import record_of, wait_until
 

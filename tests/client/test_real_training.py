@@ -10,7 +10,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
-from tepals.model.checkpoint import Checkpoint
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tests.models import SMOL, assert_close, local_model
 from tests.swarm import Swarm
 from tests.training import share_lora

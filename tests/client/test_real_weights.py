@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 from tepals.client.text.chat import Chat
 from tepals.client.text.completion import Completer
 from tepals.client.text.sampling import Sampling
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.kernels import KernelLinear, Native, Packed16
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.linear.kernels import KernelLinear, Native, Packed16
 from tests.models import GPT2, SMOL, assert_close, assert_same, exactly, local_model
 from tests.swarm import Swarm
 

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tepals
-from tepals.client.hop import Hop
-from tepals.client.lookahead import speculator_of
-from tepals.client.ring import Ring
+from tepals.client.session.hop import Hop
+from tepals.client.session.pipeline import Ring
+from tepals.client.speculation.lookahead import speculator_of
 from tepals.core.speculation import MODEL, Pace
 from tests import sabotage
 from tests.models import OnToken, assert_same, exactly, llama_config, local_model, tokens

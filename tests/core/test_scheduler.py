@@ -4,10 +4,10 @@ import pytest
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
+from tepals.core.fairness import STARVING_SECONDS
 from tepals.core.limits import MAX_STEPS_AHEAD, PAGE_TOKENS
 from tepals.core.pages import PageLedger
 from tepals.core.scheduler import IDLE_SECONDS, REWIND_TOKENS, Job, Scheduler, Window
-from tepals.core.shares import STARVING_SECONDS
 
 SPAN = Blocks(0, 4)
 

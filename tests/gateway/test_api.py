@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tepals.gateway.config import MAX_BODY_BYTES, MAX_NESTING, MAX_SCHEMA_DEPTH
-from tepals.model.checkpoint import Checkpoint
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tests.gateway.callers import HELLO, metric, start_gateway
 from tests.models import SMOL, assert_close, local_model
 

@@ -9,13 +9,14 @@ import torch
 
 from tepals.core.blocks import Blocks
 from tepals.core.pages import pages_for
-from tepals.model import native, tuning
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.graphs import GraphedStep
-from tepals.model.inputs import Inputs
+from tepals.model import native
+from tepals.model.attention.batch import Segment
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.linear import autotune
 from tepals.model.loading import load_span
-from tepals.model.packing import Segment
+from tepals.model.runners.cuda_graph import GraphedStep
 from tepals.model.span import SpanSettings
+from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, llama_config, local_blocks, save_random, states
 from tests.needs import need_program
 
@@ -27,7 +28,7 @@ SETTINGS = SpanSettings(blocks=BLOCKS, devices=(torch.device("cpu"),), dtype=tor
 @pytest.fixture
 def native_wins(monkeypatch):
     need_program("cc", "gcc")
-    monkeypatch.setattr(tuning, "remembered", lambda *_: "native")
+    monkeypatch.setattr(autotune, "remembered", lambda *_: "native")
 
 
 @pytest.fixture

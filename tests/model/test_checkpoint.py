@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError
 from tepals.model import versions
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.stock import StockBlocks
-from tepals.model.verify import family_of
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.families.verify import family_of
+from tepals.model.runners.hf_paged import StockBlocks
 from tests.models import SMOL
 
 

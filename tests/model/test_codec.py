@@ -3,7 +3,7 @@ import torch
 
 from tepals.core.frames import Frame, FrameReader, encode_frame
 from tepals.core.messages import Heartbeat
-from tepals.model.codec import decode, encode
+from tepals.model.states.codec import decode, encode
 
 VIEWS = {
     "plain": lambda tensor: tensor,

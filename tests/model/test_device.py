@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from tepals.core.blocks import Blocks
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.inputs import Inputs
+from tepals.model.attention.batch import Segment
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
-from tepals.model.packing import Segment
+from tepals.model.runners.backward import Crossing
 from tepals.model.span import SpanSettings, resolve_device
-from tepals.model.training import Crossing
+from tepals.model.states.inputs import Inputs
 from tests.models import local_blocks, states
 
 BLOCKS = Blocks(2, 6)

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
 
 from tepals.core.errors import CheckpointError
-from tepals.model.checkpoint import Checkpoint
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tests.hub import Hub, use_hub
 from tests.models import assert_close, local_model, tokens
 

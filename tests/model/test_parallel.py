@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from tepals.core.blocks import Blocks
-from tepals.model import tuning
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.inputs import Inputs
+from tepals.model.attention.batch import Segment
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.linear import autotune
 from tepals.model.loading import load_span
-from tepals.model.packing import Segment
 from tepals.model.sizing import BlockSize
 from tepals.model.span import SpanSettings
+from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, save_random, states, tokens
 
 
@@ -22,7 +22,7 @@ def test_f3_two_cpu_shards_serve_exactly(swarm, llama, local):
 
 def test_each_shard_caches_only_its_own_heads_and_one_that_fails_hangs_no_other(tmp_path, monkeypatch):
     monkeypatch.setattr(BlockSize, "loaded_together", 2)
-    monkeypatch.setattr(tuning, "remembered", lambda *_: "transposed")
+    monkeypatch.setattr(autotune, "remembered", lambda *_: "transposed")
     source = save_random(tmp_path, llama_config(attention_bias=True, mlp_bias=True, intermediate_size=97))
     blocks, hidden = Blocks(2, 6), states(1, 9)
     settings = SpanSettings(blocks=blocks, devices=(torch.device("cpu"),) * 2, dtype=torch.float32, cache_tokens=16)

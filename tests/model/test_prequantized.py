@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GptOssConfig
 
 from tepals.core.errors import CheckpointError
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.prequantized import expand_float8
-from tepals.model.quantized import bitsandbytes
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.prequantized import expand_float8
+from tepals.model.linear.quantized import bitsandbytes
 from tepals.model.sizing import BlockSize
 from tests.models import assert_close, llama_config, save_random, tokens
 from tests.training import assert_near, gradients

@@ -6,8 +6,8 @@ from torch.nn.functional import linear
 
 import tepals
 from tepals.core.extras import import_extra
-from tepals.model.kernels import KERNELS, KernelLinear
-from tepals.model.quantized import QUANTIZED
+from tepals.model.linear.kernels import KERNELS, KernelLinear
+from tepals.model.linear.quantized import QUANTIZED
 from tests.models import assert_close, tokens
 from tests.swarm import record_of
 from tests.training import assert_near, gradients

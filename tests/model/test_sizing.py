@@ -9,7 +9,7 @@ import torch
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.model import sizing
-from tepals.model.checkpoint import Checkpoint
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
 from tepals.model.sizing import BlockSize, fit
 from tepals.model.span import Span, SpanSettings

@@ -5,13 +5,14 @@ import torch
 
 from tepals.core.blocks import Blocks
 from tepals.core.pages import pages_for
-from tepals.model import fused, tuning
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.inputs import Inputs
+from tepals.model.attention.batch import Segment
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.linear import autotune
 from tepals.model.loading import load_span
-from tepals.model.packing import Segment
+from tepals.model.runners import fused
 from tepals.model.sizing import BlockSize
 from tepals.model.span import SpanSettings
+from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, gpt2_config, llama_config, local_blocks, save_random, states
 
 BLOCKS = Blocks(2, 6)
@@ -84,7 +85,7 @@ def test_a_span_loads_in_parts_and_a_move_keeps_the_blocks_that_overlap(request,
 
 
 def test_an_ill_conditioned_family_keeps_transformers_arithmetic_in_float32(gpt2, monkeypatch):
-    monkeypatch.setattr(tuning, "remembered", lambda *_: "transposed")
+    monkeypatch.setattr(autotune, "remembered", lambda *_: "transposed")
     assert load(gpt2).path == "stock layers on plain kernels"
     assert load(gpt2, torch.bfloat16).path == "stock layers on transposed kernels"
 

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
-from tepals.model import tuning
-from tepals.model.kernels import KERNELS, Kernel, KernelLinear, Packed16, Transposed
-from tepals.model.memo import remembered
+from tepals.model.linear import autotune
+from tepals.model.linear.kernels import KERNELS, Kernel, KernelLinear, Packed16, Transposed
+from tepals.model.result_cache import remembered
 
 needs_fbgemm = pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs an x86 CPU")
 
@@ -66,20 +66,20 @@ def test_torch_still_has_the_shortcut_past_its_operator_wrapper():
 
 def test_the_fastest_kernel_that_is_right_wins_and_is_remembered(slow_plain, monkeypatch):
     rivals, model, states = [Kernel, Wrong, Unavailable, Transposed], layers(), torch.randn(2, 48)
-    assert tuning.tune(model, "m", {1: 1.0}, rivals) == {"transposed": 2}
+    assert autotune.tune(model, "m", {1: 1.0}, rivals) == {"transposed": 2}
     torch.testing.assert_close(model(states), layers()(states))
-    monkeypatch.setattr(tuning, "_race", lambda *_: "plain")
-    assert tuning.tune(layers(), "m", {1: 1.0}, rivals) == {"transposed": 2}
-    assert tuning.tune(layers(), "another model", {1: 1.0}, rivals) == {"plain": 2}
+    monkeypatch.setattr(autotune, "_race", lambda *_: "plain")
+    assert autotune.tune(layers(), "m", {1: 1.0}, rivals) == {"transposed": 2}
+    assert autotune.tune(layers(), "another model", {1: 1.0}, rivals) == {"plain": 2}
 
 
 @needs_fbgemm
 def test_16_bit_packing_is_used_only_where_it_loses_nothing(slow_plain):
-    assert tuning.tune(layers(torch.float32), "float32", {1: 1.0}, [Kernel, Packed16]) == {"plain": 2}
-    assert tuning.tune(layers(), "bfloat16", {1: 1.0}, [Kernel, Packed16]) == {"packed16": 2}
+    assert autotune.tune(layers(torch.float32), "float32", {1: 1.0}, [Kernel, Packed16]) == {"plain": 2}
+    assert autotune.tune(layers(), "bfloat16", {1: 1.0}, [Kernel, Packed16]) == {"packed16": 2}
     outlier = layers()
     outlier[1].weight[0, 0] = 2.0**17
-    assert tuning.tune(outlier, "bfloat16", {1: 1.0}, [Kernel, Packed16]) == {"packed16": 1, "plain": 1}
+    assert autotune.tune(outlier, "bfloat16", {1: 1.0}, [Kernel, Packed16]) == {"packed16": 1, "plain": 1}
 
 
 def test_a_damaged_or_unwritable_memo_costs_only_time(memo, monkeypatch):

@@ -9,12 +9,13 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from tepals.core.errors import CheckpointError
-from tepals.model import attention, unpacked
 from tepals.model import span as span_module
-from tepals.model.anatomy import as_language_model
-from tepals.model.families import Family
+from tepals.model.attention import sdpa
+from tepals.model.families.introspect import as_language_model
+from tepals.model.families.traits import Family
+from tepals.model.families.verify import examine
+from tepals.model.runners import hf_cache
 from tepals.model.sizing import BlockSize
-from tepals.model.verify import examine
 from tests.hub import Hub, use_hub
 
 
@@ -27,11 +28,11 @@ def config_of(family, **changes):
     [
         (
             "gemma2",
-            attention,
+            sdpa,
             "_weights",
             lambda scores, mask, _: (scores + (0 if mask is None else mask)).softmax(-1).nan_to_num(),
         ),
-        ("gpt_oss", attention, "Scoring", lambda scale, *_, made=attention.Scoring: made(scale)),
+        ("gpt_oss", sdpa, "Scoring", lambda scale, *_, made=sdpa.Scoring: made(scale)),
         ("mistral", span_module, "sliding_blocks", lambda _: (0, frozenset())),
     ],
     ids=["no cap", "no sinks", "no window"],
@@ -44,7 +45,7 @@ def test_a_fault_in_the_paged_path_sends_a_family_to_the_plain_one(monkeypatch, 
 
 def test_a_later_span_that_misreads_its_position_loses_what_that_would_spoil(monkeypatch):
     assert examine(config_of("falcon")) == Family(cache="session", pads=True, results=2)
-    monkeypatch.setattr(unpacked, "_answer_for_absent_layers", lambda *_: None)
+    monkeypatch.setattr(hf_cache, "_answer_for_absent_layers", lambda *_: None)
     assert examine(config_of("falcon")) == Family(cache="stepwise", pads=False, results=2)
 
 

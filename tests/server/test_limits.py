@@ -12,7 +12,7 @@ import pytest
 from tepals.core import limits
 from tepals.core.frames import PREFIX, Frame, FrameReader, RawTensor, encode_frame
 from tepals.core.messages import Goodbye, Heartbeat, Open, Pass, Ping, Pong, Refusal, Step
-from tepals.model.codec import encode
+from tepals.model.states.codec import encode
 from tepals.net import link
 from tepals.net.node import Node, NodeConfig
 from tests.models import HIDDEN, assert_close, local_blocks, states

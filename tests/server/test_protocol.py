@@ -27,8 +27,8 @@ from tepals.core.messages import (
     Step,
     Target,
 )
-from tepals.model.codec import decode, encode
-from tepals.model.lora import Lora
+from tepals.model.lora.lora import Lora
+from tepals.model.states.codec import decode, encode
 from tepals.net.node import Node, NodeConfig
 from tests.models import HIDDEN, LIMIT, assert_close, local_blocks, states, tokens
 from tests.records import record_for

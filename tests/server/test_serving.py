@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tepals
-from tepals.client import history
+from tepals.client.session import replay_log
 from tests import sabotage, simulated_device
 from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, local_model, states, tokens
 from tests.swarm import record_of, wait_until
@@ -88,11 +88,11 @@ def test_f4_the_simulated_device_notices_a_misplaced_tensor(swarm, llama, mispla
     assert "Started" not in server.log
 
 
-@pytest.mark.parametrize("client_chunk", [history.CHUNK_TOKENS, 4000], ids=["chunked by the client", "in one frame"])
+@pytest.mark.parametrize("client_chunk", [replay_log.CHUNK_TOKENS, 4000], ids=["chunked by the client", "in one frame"])
 def test_s8_a_long_prompt_is_chunked_while_others_keep_stepping(
     swarm, llama, local, tmp_path, monkeypatch, client_chunk
 ):
-    monkeypatch.setattr(history, "CHUNK_TOKENS", client_chunk)
+    monkeypatch.setattr(replay_log, "CHUNK_TOKENS", client_chunk)
     flags = ["--attn_cache_tokens", "4096", "--prefill_tokens", "48"]
     (server,) = swarm.serve(llama, "0:8", flags=flags, sabotage=partial(sabotage.gated, tmp_path / "gate"))
     remote, ids = swarm.client(llama), tokens(1, 4000)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tepals.cli import client_options, options
 from tepals.cli.lifetime import STOP_SIGNALS
 from tepals.core.errors import InvalidRequestError, TepalsError
-from tepals.core.text import one_line, printable
+from tepals.core.sanitize import one_line, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -65,7 +65,7 @@ def converse(args: argparse.Namespace, settings: dict[str, Any]) -> int:
     if not args.verbose:
         logging.getLogger("tepals").setLevel(logging.WARNING)
 
-    from tepals.client.ring import format_route
+    from tepals.client.session.pipeline import format_route
     from tepals.client.text.chat import Chat
     from tepals.client.text.prompts import can_chat
 
@@ -127,7 +127,7 @@ def _sampling(args: argparse.Namespace, generation_config: Any) -> "Sampling":
 
 
 def _summary(reply: "Reply") -> str:
-    from tepals.client.ring import format_route
+    from tepals.client.session.pipeline import format_route
 
     parts = [
         f"{reply.tokens} tokens" + (", cut short" if reply.cut_short else ""),

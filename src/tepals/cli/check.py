@@ -3,7 +3,7 @@
 import argparse
 
 from tepals.cli import options
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 
 _PATHS = {
     "paged": "fast: sessions share passes, and a paged cache",
@@ -18,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tepals.model.families import traits_of
-    from tepals.model.pruning import resolve_dtype
+    from tepals.model.checkpoint.partial_load import resolve_dtype
+    from tepals.model.families.traits import traits_of
+    from tepals.model.families.verify import family_of
     from tepals.model.sizing import BlockSize
-    from tepals.model.verify import family_of
 
     checkpoint = options.checkpoint(args)
     config, family = checkpoint.config(), family_of(checkpoint)

@@ -63,12 +63,12 @@ def routing(args: argparse.Namespace) -> dict[str, Any]:
 
 @contextmanager
 def joined(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Completer"]:
-    from tepals.client.auto import AutoDistributedModelForCausalLM
-    from tepals.client.drafting import NO_DRAFTS, Drafting, check_vocabulary
+    from tepals.client.hf.auto import AutoDistributedModelForCausalLM
+    from tepals.client.speculation.draft_model import load_drafter
+    from tepals.client.speculation.drafting import NO_DRAFTS, Drafting, check_vocabulary
     from tepals.client.text.completion import Completer
     from tepals.client.text.prompts import load_processor, load_tokenizer
-    from tepals.model.checkpoint import Checkpoint
-    from tepals.model.drafter import load_drafter
+    from tepals.model.checkpoint.checkpoint import Checkpoint
 
     hub = {"revision": args.revision, "token": args.token, "cache_dir": args.cache_dir}
     model = AutoDistributedModelForCausalLM.from_pretrained(args.model, torch_dtype=args.torch_dtype, **settings, **hub)

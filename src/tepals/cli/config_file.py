@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from tepals.core.errors import InvalidRequestError
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 
 _PETALS_NAMES = {"converted_model_name_or_path": "model"}
 _UNSET = ("", "~", "null")

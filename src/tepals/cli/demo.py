@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from tepals.cli import chat, options
 from tepals.cli.local_swarm import LocalSwarm
 from tepals.core.blocks import Blocks
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 
 if TYPE_CHECKING:
-    from tepals.model.checkpoint import Checkpoint
+    from tepals.model.checkpoint.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -56,7 +56,7 @@ def _speed_flags(args: argparse.Namespace) -> list[str]:
 def _fetch(args: argparse.Namespace) -> "Checkpoint":
     """Whatever is wrong with the model is found before its weights are downloaded."""
     from tepals.client.text.prompts import load_processor, load_tokenizer
-    from tepals.model.verify import family_of
+    from tepals.model.families.verify import family_of
 
     checkpoint = options.checkpoint(args)
     family_of(checkpoint)

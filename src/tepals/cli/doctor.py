@@ -3,7 +3,7 @@
 import argparse
 
 from tepals.cli import options, serve
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 
 
 def add_arguments(parser: options.Parser) -> None:

@@ -17,7 +17,7 @@ import psutil
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import TepalsError
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 
 _START_SECONDS = 1800.0  # loading a large model from a slow disk
 _STOP_SECONDS = 5.0
@@ -55,7 +55,7 @@ class LocalSwarm:
         self._children: list[Child] = []
         # In a session of its own, Ctrl-C reaches only the parent. If the parent is killed, the pipe closes.
         self._nursery = subprocess.Popen(
-            [sys.executable, "-m", "tepals.cli.nursery"],
+            [sys.executable, "-m", "tepals.cli.forkserver"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -10,7 +10,7 @@ from typing import NoReturn
 from tepals.cli import bootstrap, chat, check, demo, doctor, gateway, monitor, serve, simulate, status
 from tepals.cli.options import Parser
 from tepals.core.errors import TepalsError
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 
 COMMANDS = (demo, chat, serve, bootstrap, gateway, monitor, status, check, doctor, simulate)
 

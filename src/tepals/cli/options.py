@@ -17,10 +17,10 @@ from tepals.cli.config_file import read_settings
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.records import MAX_NAME_LENGTH
-from tepals.core.text import one_line, printable
+from tepals.core.sanitize import one_line, printable
 
 if TYPE_CHECKING:
-    from tepals.model.checkpoint import Checkpoint
+    from tepals.model.checkpoint.checkpoint import Checkpoint
     from tepals.net.node import NodeConfig
 
 Number = TypeVar("Number", int, float)
@@ -208,7 +208,7 @@ def visitor_config(args: argparse.Namespace) -> "NodeConfig":
 
 
 def checkpoint(args: argparse.Namespace) -> "Checkpoint":
-    from tepals.model.checkpoint import Checkpoint
+    from tepals.model.checkpoint.checkpoint import Checkpoint
 
     return Checkpoint(args.model, revision=args.revision, token=args.token, cache_dir=args.cache_dir)
 

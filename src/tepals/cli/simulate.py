@@ -79,7 +79,7 @@ def _model(args: argparse.Namespace) -> tuple[int, int]:
     if args.model is None or args.num_blocks or args.block_size:
         raise InvalidRequestError("Give either a MODEL, or both --num_blocks and --block_size")
 
-    from tepals.model.pruning import resolve_dtype
+    from tepals.model.checkpoint.partial_load import resolve_dtype
     from tepals.model.sizing import BlockSize
 
     config = options.checkpoint(args).config()

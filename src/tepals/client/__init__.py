@@ -1,8 +1,8 @@
 """The Python API. docs/python.md lists what is public."""
 
 from tepals.client.config import ClientConfig
-from tepals.client.manager import RemoteSequenceManager
-from tepals.client.sequential import RemoteSequential
-from tepals.client.session import InferenceSession
+from tepals.client.session.sequential import RemoteSequential
+from tepals.client.session.session import InferenceSession
+from tepals.client.swarm.manager import RemoteSequenceManager
 
 __all__ = ["ClientConfig", "InferenceSession", "RemoteSequenceManager", "RemoteSequential"]

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from tepals.core.errors import InvalidRequestError
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -8,9 +8,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import ForgottenError, InvalidRequestError
+from tepals.core.fairness import Claim, Rank, Shares
 from tepals.core.limits import MAX_STEPS_AHEAD, PAGE_TOKENS
 from tepals.core.pages import PageLedger, PageTable, pages_for
-from tepals.core.shares import Claim, Rank, Shares
 
 Payload = TypeVar("Payload")
 

@@ -15,14 +15,14 @@ from starlette.exceptions import HTTPException
 
 from tepals.client.text.completion import Completer
 from tepals.gateway.access import check_access
-from tepals.gateway.answers import Answer, ChatAnswer, CompletionAnswer
 from tepals.gateway.config import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, GatewayConfig
 from tepals.gateway.errors import ApiError, for_caller, no_route
 from tepals.gateway.head import SharedHead
 from tepals.gateway.metrics import Metrics
-from tepals.gateway.orders import Clerk, Order
 from tepals.gateway.requests import ChatRequest, CompletionRequest, Generation
+from tepals.gateway.responses import Answer, ChatAnswer, CompletionAnswer
 from tepals.gateway.runner import Runner
+from tepals.gateway.tasks import Clerk, Order
 from tepals.gateway.transport import WhileConnected, event_stream, json_response, read_json
 from tepals.web.site import add_page, new_app
 

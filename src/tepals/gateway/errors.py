@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError, NoRouteError, TepalsError
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 
 logger = logging.getLogger(__name__)
 

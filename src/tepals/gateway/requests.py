@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 from tepals.gateway import config
 from tepals.gateway.errors import ApiError
 

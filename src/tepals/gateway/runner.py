@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from tepals.client.session import InferenceSession
+from tepals.client.session.session import InferenceSession
 from tepals.client.text.completion import Completer, Score
 from tepals.core.routing import RemoteSpan
 from tepals.gateway.config import GatewayConfig
 from tepals.gateway.errors import ApiError
 from tepals.gateway.metrics import Metrics
-from tepals.gateway.orders import Order
+from tepals.gateway.tasks import Order
 from tepals.gateway.tools import Call
 
 

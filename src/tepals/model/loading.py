@@ -12,20 +12,20 @@ import torch
 from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError
 from tepals.core.limits import PAGE_TOKENS
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.families import Family, is_fusable, traits_of
-from tepals.model.fused import FusedBlocks
-from tepals.model.inputs import Inputs
-from tepals.model.kernels import KERNELS, Kernel
-from tepals.model.packing import Segment
-from tepals.model.parallel import ParallelBlocks
-from tepals.model.prequantized import stays_quantized
-from tepals.model.quantized import QUANTIZED
+from tepals.model.attention.batch import Segment
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.prequantized import stays_quantized
+from tepals.model.families.traits import Family, is_fusable, traits_of
+from tepals.model.families.verify import family_of
+from tepals.model.linear.autotune import BLOCK_WORKLOAD, release_memory, tune
+from tepals.model.linear.kernels import KERNELS, Kernel
+from tepals.model.linear.quantized import QUANTIZED
+from tepals.model.runners.fused import FusedBlocks
+from tepals.model.runners.hf_paged import StockBlocks
+from tepals.model.runners.tensor_parallel import ParallelBlocks
 from tepals.model.sizing import BlockSize
 from tepals.model.span import Span, SpanSettings
-from tepals.model.stock import StockBlocks
-from tepals.model.tuning import BLOCK_WORKLOAD, release_memory, tune
-from tepals.model.verify import family_of
+from tepals.model.states.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from transformers import PreTrainedConfig
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES
 from tepals.core.pages import near_tokens
-from tepals.model.anatomy import empty_layers
-from tepals.model.families import sliding_blocks
-from tepals.model.prequantized import published_quant_type
-from tepals.model.tuning import linear_places
+from tepals.model.checkpoint.prequantized import published_quant_type
+from tepals.model.families.introspect import empty_layers
+from tepals.model.families.traits import sliding_blocks
+from tepals.model.linear.autotune import linear_places
 
 USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
 

@@ -11,20 +11,20 @@ from transformers import PreTrainedConfig
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.pages import near_tokens, pages_for
-from tepals.core.text import one_line
-from tepals.model.cache import Near, PagePool
-from tepals.model.codec import as_dtype
-from tepals.model.families import Family, sliding_blocks
-from tepals.model.fused import FusedBlocks
-from tepals.model.graphs import GraphedStep, cuda_capture
-from tepals.model.inputs import Inputs
-from tepals.model.lora import Lora
-from tepals.model.native.step import NativeStep
-from tepals.model.packing import PackedBatch, Segment
-from tepals.model.parallel import ParallelBlocks
+from tepals.core.sanitize import one_line
+from tepals.model.attention.batch import PackedBatch, Segment
+from tepals.model.attention.pool import Near, PagePool
+from tepals.model.families.traits import Family, sliding_blocks
+from tepals.model.lora.lora import Lora
+from tepals.model.runners.cuda_graph import GraphedStep, cuda_capture
+from tepals.model.runners.fused import FusedBlocks
+from tepals.model.runners.hf_cache import run_alone, run_uncached, state_bytes
+from tepals.model.runners.hf_paged import StockBlocks
+from tepals.model.runners.native import NativeStep
+from tepals.model.runners.tensor_parallel import ParallelBlocks
 from tepals.model.sizing import BlockSize
-from tepals.model.stock import StockBlocks
-from tepals.model.unpacked import run_alone, run_uncached, state_bytes
+from tepals.model.states.codec import as_dtype
+from tepals.model.states.inputs import Inputs
 
 Stack = StockBlocks | FusedBlocks | ParallelBlocks
 _STACK_NAMES = {StockBlocks: "stock", FusedBlocks: "fused", ParallelBlocks: "parallel"}

@@ -7,10 +7,10 @@ import psutil
 import torch
 
 from tepals.core.pages import pages_for
-from tepals.model.inputs import Inputs
-from tepals.model.packing import Segment
+from tepals.model.attention.batch import Segment
+from tepals.model.linear.autotune import release_memory
 from tepals.model.span import Span
-from tepals.model.tuning import release_memory
+from tepals.model.states.inputs import Inputs
 
 _SAMPLE_SECONDS = 0.001
 

@@ -16,7 +16,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.placement import Placement
 from tepals.core.records import JOINING, ONLINE, ServerRecord
 from tepals.core.routing import Candidate, fastest_route, step_seconds
-from tepals.core.text import printable, short_peer
+from tepals.core.sanitize import printable, short_peer
 from tepals.monitor import schema
 from tepals.monitor.commands import Invitation, is_plain_name
 from tepals.monitor.sightings import Sighting, Snapshot

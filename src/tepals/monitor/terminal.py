@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 from tepals.monitor.schema import ModelReport, Range, ServerRow, State
 
 _BAR_WIDTH = 20

@@ -10,7 +10,7 @@ from tepals.core.errors import NetworkError
 from tepals.core.frames import Frame
 from tepals.core.limits import MAX_LINKS
 from tepals.core.messages import Fault, Refusal, SessionMessage
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 from tepals.net.link import Link
 from tepals.net.node import Node
 

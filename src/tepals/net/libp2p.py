@@ -18,7 +18,7 @@ from multiaddr.exceptions import Error as MultiaddrError
 
 from tepals.core.errors import NetworkError
 from tepals.core.limits import MAX_BUCKET_BYTES
-from tepals.core.text import one_line
+from tepals.core.sanitize import one_line
 from tepals.net.swarm_key import PROOF_BYTES, SwarmKey
 
 

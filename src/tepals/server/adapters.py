@@ -12,12 +12,12 @@ from tepals.core.frames import RawTensor
 from tepals.core.limits import IDLE_ADAPTERS_PER_PEER, MAX_ADAPTERS
 from tepals.core.messages import Fault, Lend, RefusedError
 from tepals.core.records import MAX_NAME_LENGTH
-from tepals.core.text import one_line
-from tepals.model.anatomy import empty_layers
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.codec import decode
-from tepals.model.lora import Lora
-from tepals.model.peft_format import CONFIG_FILE, read_adapter
+from tepals.core.sanitize import one_line
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.families.introspect import empty_layers
+from tepals.model.lora.lora import Lora
+from tepals.model.lora.peft_format import CONFIG_FILE, read_adapter
+from tepals.model.states.codec import decode
 
 _Key = tuple[str, str]  # a peer and a digest. Nobody can use, or detect, what another has lent
 

@@ -15,14 +15,14 @@ from tepals.core.errors import NetworkError, ServerError
 from tepals.core.frames import Frame, RawTensor
 from tepals.core.messages import Close, Open, Refusal, Step
 from tepals.core.records import ServerRecord
-from tepals.model.inputs import Inputs
-from tepals.model.memo import remembered
+from tepals.model.linear.autotune import machine
+from tepals.model.result_cache import remembered
 from tepals.model.span import Span
-from tepals.model.tuning import machine
+from tepals.model.states.inputs import Inputs
 from tepals.net.dialer import Dialer
 from tepals.net.link import Link
 from tepals.net.loopback import stream_to
-from tepals.server.door import CLIENT_PATIENCE, Door
+from tepals.server.handler import CLIENT_PATIENCE, Door
 
 _PREFILL_TOKENS, _DECODE_STEPS = 64, 31
 _TRIP_SECONDS = 0.03  # the rest of a route. It lets the CPU's caches go cold, as they do between real steps

@@ -10,16 +10,16 @@ from transformers import PreTrainedConfig
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.scheduler import MAX_DECODE_ROWS
-from tepals.model.checkpoint import Checkpoint
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.partial_load import resolve_dtype
+from tepals.model.checkpoint.prequantized import check_libraries, stays_quantized
+from tepals.model.families.verify import family_of
+from tepals.model.linear.quantized import bitsandbytes
 from tepals.model.loading import load_span
-from tepals.model.lora import Lora
-from tepals.model.parallel import check_splittable
-from tepals.model.prequantized import check_libraries, stays_quantized
-from tepals.model.pruning import resolve_dtype
-from tepals.model.quantized import bitsandbytes
+from tepals.model.lora.lora import Lora
+from tepals.model.runners.tensor_parallel import check_splittable
 from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, fit, room_on, widest_output
 from tepals.model.span import Span, SpanSettings, resolve_device
-from tepals.model.verify import family_of
 from tepals.model.warm_up import used_on, warm_up
 from tepals.server.adapters import read_hosted
 from tepals.server.config import ServerConfig

@@ -19,9 +19,9 @@ from tepals.core.errors import CheckpointError
 from tepals.core.pages import PageLedger
 from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONLINE, ServerRecord
 from tepals.core.retry import doubling
+from tepals.core.sanitize import one_line
 from tepals.core.scheduler import Scheduler, Window
-from tepals.core.text import one_line
-from tepals.model.checkpoint import Checkpoint
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
 from tepals.model.span import Span, SpanSettings
 from tepals.model.versions import untested_libraries
@@ -30,7 +30,7 @@ from tepals.net.node import Node, NodeConfig
 from tepals.server.announcer import Announcer
 from tepals.server.compute import ComputeThread
 from tepals.server.config import ServerConfig
-from tepals.server.door import Door
+from tepals.server.handler import Door
 from tepals.server.measure import Speeds, measure_compute
 from tepals.server.neighbours import Neighbours
 from tepals.server.placer import choose_span, wait_for_better_span

@@ -33,10 +33,10 @@ from tepals.core.messages import (
     Step,
 )
 from tepals.core.scheduler import Job, Scheduler, Session, Share
-from tepals.model.compression import compress, is_int8
-from tepals.model.inputs import TOKEN_MARKS, Inputs, is_finite
-from tepals.model.lora import Lora
-from tepals.model.packing import Segment
+from tepals.model.attention.batch import Segment
+from tepals.model.lora.lora import Lora
+from tepals.model.states.compression import compress, is_int8
+from tepals.model.states.inputs import TOKEN_MARKS, Inputs, is_finite
 from tepals.net.link import Link
 from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig

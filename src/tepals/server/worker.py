@@ -12,12 +12,12 @@ import torch
 from tepals.core.errors import ForgottenError
 from tepals.core.messages import Fault
 from tepals.core.scheduler import Share
-from tepals.model.packing import Segment
+from tepals.model.attention.batch import Segment
 from tepals.model.span import Span
 from tepals.server.compute import ComputeThread
-from tepals.server.door import Door
-from tepals.server.passes import Waiting
+from tepals.server.handler import Door
 from tepals.server.sessions import Request
+from tepals.server.training import Waiting
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any, Literal, Protocol, cast
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from tepals.client.cache import RemoteCache
-from tepals.client.drafting import NO_DRAFTS, Drafting, looking_ahead
-from tepals.client.session import InferenceSession
+from tepals.client.hf.cache import RemoteCache
+from tepals.client.session.session import InferenceSession
+from tepals.client.speculation.drafting import NO_DRAFTS, Drafting, looking_ahead
 from tepals.client.text.prompts import takes_images
 from tepals.client.text.sampling import Sampler, Sampling
 from tepals.client.text.stream import Cutter, Detokenizer

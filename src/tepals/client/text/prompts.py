@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 
 from tepals.core.errors import CheckpointError, InvalidRequestError
 from tepals.core.extras import import_extra
-from tepals.core.text import one_line
-from tepals.model.checkpoint import Checkpoint
-from tepals.model.families import traits_of
+from tepals.core.sanitize import one_line
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.families.traits import traits_of
 
 Message = Mapping[str, Any]  # its content is a text, or parts: {"type": "text", "text"} and {"type": "image", "image"}
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from tepals.client.guessing import USUAL_TOP_K, Dice
+from tepals.client.speculation.proposers import USUAL_TOP_K, Dice
 
 _LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow, and sampling is as good as greedy
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from tepals.core.text import one_line
-from tepals.model.memo import cache_folder
+from tepals.core.sanitize import one_line
+from tepals.model.result_cache import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Audits: repeats a server's work elsewhere, to catch one that computes wrongly."""

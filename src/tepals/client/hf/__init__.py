@@ -1,0 +1,1 @@
+"""The distributed model: a transformers class whose blocks run in the swarm."""

@@ -1,0 +1,212 @@
+"""Loads distributed models. Each is the family's own transformers class, with its blocks left to the swarm."""
+
+import os
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, GenerationConfig, PreTrainedConfig
+
+from tepals.client.config import ClientConfig
+from tepals.client.hf.build import attach, load_shell
+from tepals.client.hf.generation import CACHE_OPTIONS
+from tepals.client.session.sequential import RemoteSequential
+from tepals.client.speculation.draft_model import Drafter
+from tepals.client.speculation.lookahead import speculator_of
+from tepals.client.swarm.manager import RemoteSequenceManager
+from tepals.client.training import saving
+from tepals.client.training.prompt_tuning import add_prompts
+from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.core.sanitize import one_line
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.partial_load import resolve_dtype
+from tepals.model.families.introspect import language_model_class, skeleton
+from tepals.model.families.traits import traits_of
+from tepals.model.families.verify import family_of
+from tepals.model.linear.autotune import release_memory
+from tepals.model.linear.head import tune_head
+from tepals.model.lora.peft_format import parse_config
+from tepals.net.addresses import parse_peers
+
+_HUB_KEYWORDS = {field.name for field in fields(Checkpoint)} - {"source", "max_disk_space", "anchor"}
+_LABEL_SETTINGS = ("num_labels", "label2id", *saving.LABEL_SETTINGS)
+_SETTINGS = {field.name for field in fields(ClientConfig)}
+# Only the parts that the client holds are ever read, only from safetensors, and no model's own code runs.
+_HARMLESS = {"low_cpu_mem_usage", "use_safetensors", "trust_remote_code", "dtype", "torch_dtype"}
+
+
+class AutoDistributedConfig:
+    @classmethod
+    def from_pretrained(cls, model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> PreTrainedConfig:
+        """The model's own config, with the fingerprint of its weights and the settings of `ClientConfig`."""
+        labels = {name: kwargs.pop(name) for name in _LABEL_SETTINGS if name in kwargs}
+        _set_labels(config := _configure(model_name_or_path, kwargs)[1], **labels)
+        return config
+
+
+class AutoDistributedModel:
+    _own_settings: tuple[str, ...] = ()  # of the config, which the caller may give since no block reads them
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_name_or_path: str | os.PathLike[str],
+        *,
+        config: PreTrainedConfig | None = None,
+        kernels: str = "auto",
+        **kwargs: Any,
+    ) -> Any:
+        """Joins the swarm, and loads everything but the blocks. docs/python.md lists the keywords."""
+        if kernels not in ("auto", "plain"):
+            raise InvalidRequestError(f"kernels is {kernels!r}, but must be 'auto' or 'plain'")
+        if config is not None:
+            kwargs = {name: value for name, value in vars(config).items() if name in _SETTINGS} | kwargs
+            kwargs = {name: getattr(config, name, None) for name in cls._own_settings if name != "num_labels"} | kwargs
+        if (stored := saving.read(Path(model_name_or_path).expanduser())) is None:
+            return cls._load(model_name_or_path, config, kernels, kwargs)
+        return cls._load_trained(*stored, os.fspath(model_name_or_path), kernels, kwargs)
+
+    @classmethod
+    def _load(cls, source: Any, config: PreTrainedConfig | None, kernels: str, kwargs: dict[str, Any]) -> Any:
+        labels = {name: kwargs.pop(name) for name in cls._own_settings if name in kwargs}
+        checkpoint, own_config = _configure(source, kwargs)
+        if config is not None:
+            _check_unchanged(config, own_config)
+        _set_labels(own_config, **labels)
+        dtype = resolve_dtype(kwargs.get("dtype") or kwargs.get("torch_dtype") or torch.float32, own_config)
+
+        manager = RemoteSequenceManager(own_config)
+        manager.checkpoint = checkpoint
+        manager.connection()  # a wrong address should not cost a download
+        try:
+            model = load_shell(cls._class(own_config), checkpoint, own_config, dtype)
+            if own_config.tuning_mode:
+                add_prompts(model.base_model, manager.settings())
+            if model.can_generate():
+                _load_generation_config(model, checkpoint)
+                if kernels == "auto":
+                    tune_head(model, checkpoint.fingerprint)
+        except BaseException:
+            manager.shutdown()
+            raise
+        manager.follow(model.config)
+        attach(model, family_of(checkpoint), RemoteSequential(model.config, sequence_manager=manager).eval())
+        release_memory()
+        return model
+
+    @classmethod
+    def _load_trained(
+        cls, saved: saving.Saved, tensors: dict[str, torch.Tensor], source: str, kernels: str, kwargs: dict[str, Any]
+    ) -> Any:
+        if saved.labels and not cls._own_settings:
+            raise CheckpointError(f"{source} holds a classifier. Use AutoDistributedModelForSequenceClassification")
+        added = ("prompt_embeddings.", ".adapter.")
+        if not saved.labels and not all(any(part in name for part in added) for name in tensors):
+            kernels = "plain"  # the head or the embeddings were trained
+        model = cls._load(
+            saved.base_model, None, kernels, {"revision": saved.revision} | saved.settings | saved.labels | kwargs
+        )
+        try:
+            saving.check_base(saved, model.checkpoint)
+            if saved.lora is not None:
+                model.add_adapter(parse_config(saved.lora))
+            old, new = saved.base_prefix, saving.base_prefix(model)
+            named = {
+                new + name.removeprefix(old) if name.startswith(old) else name: each for name, each in tensors.items()
+            }
+            model.load_trained(named, source)
+        except BaseException:
+            model.remote_blocks.sequence_manager.shutdown()
+            raise
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad or name in named)
+        return model
+
+    @staticmethod
+    def _class(config: PreTrainedConfig) -> Any:
+        return type(skeleton(config).base_model)
+
+
+class AutoDistributedModelForCausalLM(AutoDistributedModel):
+    @staticmethod
+    def _class(config: PreTrainedConfig) -> Any:
+        return language_model_class(config)
+
+
+class AutoDistributedSpeculativeModel(AutoDistributedModelForCausalLM):
+    @classmethod
+    def from_pretrained(
+        cls, model_name_or_path: str | os.PathLike[str], *, small_model: Any = None, **kwargs: Any
+    ) -> Any:
+        """A language model whose `generate` takes `small_model` as its `assistant_model`."""
+        if small_model is None:
+            raise InvalidRequestError("Give a local transformers model as small_model, to draft with")
+        drafter = Drafter.of(small_model)
+        model = super().from_pretrained(model_name_or_path, **kwargs)
+        speculator_of(model.remote_blocks.sequence_manager).usual_drafter = drafter
+        return model
+
+
+class AutoDistributedModelForImageTextToText(AutoDistributedModel):
+    @staticmethod
+    def _class(config: PreTrainedConfig) -> Any:
+        if not traits_of(config).sees_images:
+            raise CheckpointError(
+                f"Through a swarm, {config.model_type} takes only text. Use AutoDistributedModelForCausalLM"
+            )
+        return language_model_class(config)
+
+
+class AutoDistributedModelForSequenceClassification(AutoDistributedModel):
+    _own_settings = _LABEL_SETTINGS
+
+    @staticmethod
+    def _class(config: PreTrainedConfig) -> Any:
+        if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise CheckpointError(f"transformers has no sequence classifier for {config.model_type}")
+        return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+
+
+def _set_labels(config: PreTrainedConfig, num_labels: Any = None, id2label: Any = None, **others: Any) -> None:
+    if num_labels is not None:
+        if not isinstance(num_labels, int) or num_labels < 1 or (id2label and len(id2label) != num_labels):
+            raise InvalidRequestError(f"num_labels is {num_labels!r}, but must be a count, and that of any id2label")
+        config.num_labels = num_labels
+    if id2label:
+        config.id2label = {int(number): label for number, label in id2label.items()}
+        config.label2id = {label: int(number) for number, label in id2label.items()}
+    config.update({name: value for name, value in others.items() if value is not None})
+
+
+def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[Checkpoint, PreTrainedConfig]:
+    if unknown := sorted(kwargs.keys() - _HUB_KEYWORDS - _SETTINGS - _HARMLESS):
+        raise InvalidRequestError(
+            f"from_pretrained cannot honour {', '.join(unknown)}. The servers decide how blocks run; "
+            f"a client takes torch_dtype, {', '.join(sorted(_HUB_KEYWORDS | _SETTINGS))}"
+        )
+    settings = ClientConfig.pick(kwargs | {"initial_peers": parse_peers(kwargs.get("initial_peers"))})
+    checkpoint = Checkpoint(os.fspath(source), **{name: kwargs[name] for name in _HUB_KEYWORDS & kwargs.keys()})
+    config = checkpoint.config()
+    family = family_of(checkpoint)
+    found = {"pads": family.pads, "paged": family.cache == "paged", "fingerprint": checkpoint.fingerprint}
+    config.update(asdict(settings) | found)
+    return checkpoint, config
+
+
+def _check_unchanged(given: PreTrainedConfig, own: PreTrainedConfig) -> None:
+    theirs, ours = given.to_dict(), own.to_dict()
+    free = _SETTINGS | {"_name_or_path", "dtype", "fingerprint", *_LABEL_SETTINGS}
+    if changed := sorted(name for name in ours.keys() - free if theirs.get(name) != ours[name]):
+        raise InvalidRequestError(
+            f"config changes {', '.join(changed)}, but the servers run the checkpoint's own config"
+        )
+
+
+def _load_generation_config(model: Any, checkpoint: Checkpoint) -> None:
+    if path := checkpoint.optional_file("generation_config.json"):
+        try:
+            model.generation_config = GenerationConfig.from_pretrained(path.parent)
+        except (OSError, ValueError, TypeError) as error:
+            raise CheckpointError(f"Cannot read {path.name} of {checkpoint.source}: {one_line(str(error))}") from None
+    vars(model.generation_config).update(CACHE_OPTIONS)

@@ -1,0 +1,65 @@
+"""Makes a distributed model: the family's own class, loaded without its blocks, and then given the swarm's."""
+
+import inspect
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from tepals.client.hf.forward import RemoteDecoder
+from tepals.client.hf.generation import RemoteGeneration, keeping_the_session
+from tepals.client.session.sequential import RemoteSequential
+from tepals.model.attention.sdpa import PACKED_ATTENTION
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.partial_load import load_pruned
+from tepals.model.families.introspect import find_layers, labels_of, parent_of
+from tepals.model.families.traits import Family
+
+
+def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    def is_new(name: str) -> bool:
+        return stock.__name__.endswith("Classification") and not name.startswith(f"{stock.base_model_prefix}.")
+
+    def prune(model: Any, config: PreTrainedConfig) -> None:
+        stock.__init__(model, config)
+        model.layers_path = find_layers(model)
+        model.layer_labels = labels_of(model.get_submodule(model.layers_path))
+        model.set_submodule(model.layers_path, nn.ModuleList())
+
+    pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
+    model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block is None, is_new)
+    model.__class__, model.checkpoint = stock, checkpoint
+    model.new_parts = tuple(name for name, _ in model.named_parameters() if is_new(name))
+    for name in model.new_parts:
+        model.get_parameter(name).requires_grad_()
+    return model
+
+
+def attach(model: Any, family: Family, blocks: RemoteSequential) -> None:
+    """The model and its base model can then each be called, as locally."""
+    path = model.layers_path
+    model.set_submodule(path, blocks)
+    if family.cache == "paged":
+        parent_of(model, path).config._attn_implementation = PACKED_ATTENTION  # so that it builds no masks in vain
+    for part, within in {model.base_model: path.partition(".")[2], model: path}.items():
+        part.layers_path, part.layer_labels, part.layer_results = within, model.layer_labels, family.results
+        part.checkpoint = model.checkpoint
+        part.__class__ = _distributed(part.__class__)
+
+
+@cache
+def _distributed(stock: Any) -> Any:
+    names = list(inspect.signature(stock.forward).parameters)[1:]
+
+    @wraps(stock.forward)  # generate reads the signature to see what it may pass
+    def forward(model: RemoteDecoder, *args: Any, **kwargs: Any) -> Any:
+        return model.run_remotely(**dict(zip(names, args, strict=False)), **kwargs)
+
+    mixin = RemoteGeneration if stock.can_generate() else RemoteDecoder
+    # transformers finds a model's loss, and `pipeline` its task, by the name of its class.
+    members = {"__module__": stock.__module__, "stock_class": stock, "forward": forward}
+    if stock.can_generate():
+        members["prepare_inputs_for_generation"] = keeping_the_session(stock.prepare_inputs_for_generation)
+    return type(stock.__name__, (mixin, stock), members)

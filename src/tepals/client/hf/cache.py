@@ -1,0 +1,50 @@
+"""What transformers takes for a model's KV cache. The real one is on the servers."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from tepals.client.session.session import InferenceSession
+from tepals.client.speculation.lookahead import Lookahead
+from tepals.core.errors import InvalidRequestError
+from tepals.model.families.introspect import CountingCache
+
+
+class RemoteCache(CountingCache):
+    def __init__(self, session: InferenceSession, *, resuming: bool = False) -> None:
+        """With `resuming`, `generate` is about to continue the session's conversation."""
+        super().__init__(lambda: session.position)
+        self.session, self._resuming = session, resuming
+        self.reordered = False
+        self.lookahead: Lookahead | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise InvalidRequestError("A remote cache cannot be copied. To reuse a prefix, rewind with cache.crop(-tokens)")
+
+    def before_step(self, rows: int) -> None:
+        """A conversation that resumes may fan out into several beams or samples a row."""
+        held = self.session.rows
+        if self._resuming and self.session.position and rows > held and rows % held == 0:
+            self.batch_repeat_interleave(rows // held)
+        self._resuming = False
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return self.session.max_length or -1
+
+    def reset(self) -> None:
+        self.session.position = 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise InvalidRequestError(f"crop takes minus the number of tokens to remove, not {tokens_to_remove}")
+        self.session.rewind(max(0, self.session.position + int(tokens_to_remove)))
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.session.reorder(beam_idx)
+        self.reordered = True
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.session.reorder(torch.arange(self.session.rows).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self.session.reorder(torch.arange(self.session.rows)[indices.cpu()])

@@ -1,0 +1,1 @@
+"""Inference sessions: sending steps through a route of servers, and recovering when one is lost."""

@@ -1,0 +1,183 @@
+"""Finds servers for some blocks, waiting a bounded time when there are none."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from random import SystemRandom
+
+from tepals.client.config import ClientConfig
+from tepals.client.swarm.servers import SwarmView
+from tepals.client.training.adapters import Chosen
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError, NetworkError, NoRouteError, PrecisionError
+from tepals.core.messages import Fault
+from tepals.core.records import ServerRecord
+from tepals.core.retry import Attempts
+from tepals.core.routing import ROUTERS, Candidate, RemoteSpan, draw_span
+from tepals.core.sanitize import short_peer
+from tepals.net.dialer import ServerLink
+
+logger = logging.getLogger(__name__)
+
+_RANDOM = SystemRandom()  # a seeded program must not make all its clients choose alike, nor lose draws to us
+
+
+@dataclass
+class Planner:
+    """Plans for one step."""
+
+    view: SwarmView
+    settings: ClientConfig
+    attempts: Attempts
+    tokens: int = 0  # that the session needs in each server's cache
+    length: int = 0
+    unfit: dict[str, Fault] = field(default_factory=dict)  # servers that cannot run this session, though they work
+    lost: Counter[str] = field(default_factory=Counter)  # how often this step has lost each server
+    adapter: Chosen = field(default_factory=Chosen)
+    _warned: set[str] = field(default_factory=set)
+
+    async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:
+        """A route over `blocks` on which every server has taken a link."""
+        while True:
+            if links := await self._link_all(await self.route(blocks, mode)):
+                return links
+
+    async def route(self, blocks: Blocks, mode: str = "min_latency") -> list[RemoteSpan]:
+        return ROUTERS[mode](self._candidates(await self._wait_until_held(blocks)), blocks, _RANDOM)
+
+    async def next_span(self, blocks: Blocks, preferred: str | None = None) -> tuple[RemoteSpan, ServerLink]:
+        """A server for the start of `blocks`: the one `preferred` if it is well, or else one drawn by speed."""
+        while True:
+            records = [
+                record for record in await self._wait_until_held(blocks) if record.start <= blocks.start < record.end
+            ]
+            if not self.lost[preferred or ""] and not self.view.is_banned(preferred or ""):
+                records = [record for record in records if record.peer == preferred] or records
+            span = draw_span(self._candidates(records), blocks, _RANDOM)
+            if links := await self._link_all([span]):
+                return links[0]
+
+    def has_room_elsewhere(self, blocks: Blocks) -> bool:
+        spare = [record for record in self._usable(trusted=True) if not self.view.is_busy(record.peer)]
+        return not blocks.gaps(record.blocks for record in spare if record.free_tokens >= self.tokens)
+
+    def blame(self, span: RemoteSpan, fault: Fault, reason: str) -> None:
+        """Notes why a server was lost, and raises if that is one too many."""
+        peer, description = span.peer_id, f"{describe(span)}: {reason}"
+        self.lost[peer] += fault is not Fault.NO_ADAPTER
+        if fault is Fault.FAILED:
+            self.view.note_failure(peer, self.settings)
+        elif fault in (Fault.OVERFLOW, Fault.INVALID):
+            # The step has passed the client's own checks, so another server may well take it.
+            self.unfit[peer] = fault
+        elif fault is not Fault.NO_ADAPTER:
+            self.view.note_busy(peer)
+        routine = fault in (Fault.EVICTED, Fault.NO_ADAPTER)
+        logger.log(logging.DEBUG if routine else logging.INFO, "Replacing %s", description)
+        self.attempts.count(fault, description, time.monotonic())
+
+    def warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            logger.warning("%s", warning)
+
+    async def _wait_until_held(self, blocks: Blocks) -> list[ServerRecord]:
+        """Returns servers that cover the blocks. Banned ones are among them only if there is no other way."""
+        while _gaps_in(blocks, records := self._usable(trusted=True)):
+            await self._wait_for_servers(blocks)
+            if not _gaps_in(blocks, records := self._usable()):
+                break
+        return records
+
+    def _candidates(self, records: list[ServerRecord]) -> list[Candidate]:
+        return self.view.candidates(records, self.tokens, self.lost)
+
+    async def _link_all(self, route: list[RemoteSpan]) -> list[tuple[RemoteSpan, ServerLink]]:
+        """Empty if any server cannot be reached."""
+        if any(self.lost[span.peer_id] and not self.view.is_banned(span.peer_id) for span in route):
+            await asyncio.sleep(self.attempts.next_pause())
+        links = await asyncio.gather(*(self._link(span) for span in route))
+        return [(span, link) for span, link in zip(route, links, strict=True) if link] if all(links) else []
+
+    def _records(self) -> list[ServerRecord]:
+        records, digest = self.view.records(self.settings), self.adapter.digest
+        return [record for record in records if digest in record.adapter_digests] if digest else records
+
+    def _usable(self, trusted: bool = False) -> list[ServerRecord]:
+        barred, size = self.unfit.keys() | (self.view.banned() if trusted else ()), (self.tokens, self.length)
+        return [record for record in self._records() if record.peer not in barred and record.can_hold(*size)]
+
+    def _gaps(self, blocks: Blocks, trusted: bool = False) -> list[Blocks]:
+        return _gaps_in(blocks, self._usable(trusted))
+
+    async def _wait_for_servers(self, blocks: Blocks) -> None:
+        """One round of waiting. After it, banned servers get another chance at blocks that nobody else holds."""
+        retrying = self.attempts.starved_since is not None
+        self.attempts.starved_since = self.attempts.starved_since or time.monotonic()
+        deadline = self.attempts.starved_since + self.settings.route_timeout
+        await asyncio.sleep(min(self.attempts.next_pause(), max(0.0, deadline - time.monotonic())))
+        await self.view.refresh(lambda: not self._gaps(blocks, trusted=True))
+        self._refuse_if_hopeless(blocks)
+        missing = self._gaps(blocks, trusted=retrying)
+        if not missing:
+            return
+        problem = f"No working server holds blocks {', '.join(map(str, missing))}"
+        problem += f" with the adapter {self.adapter.name}" if self.adapter.name else ""
+        if time.monotonic() >= deadline:
+            cause = f"The last fault: {self.attempts.last_fault}." if self.attempts.last_fault else ""
+            parts = [
+                f"{problem}, after waiting {self.settings.route_timeout:g} s.",
+                cause,
+                self.view.hint(self.settings),
+            ]
+            cure = f"Start one with `tepals serve MODEL --block_indices {missing[0]}`"
+            raise NoRouteError(" ".join(filter(None, [*parts, cure])), missing)
+        self.warn_once(f"{problem}; waiting up to {self.settings.route_timeout:g} s. {self.view.hint(self.settings)}")
+
+    def _refuse_if_hopeless(self, blocks: Blocks) -> None:
+        """Waiting does not help when the blocks are served, but not in a way that this session can use."""
+        records = self._records()
+        for gap in self._gaps(blocks):
+            if gap.gaps(record.blocks for record in records):
+                continue
+            holders = [record for record in records if record.start < gap.end and gap.start < record.end]
+            faults = {self.unfit.get(record.peer) for record in holders}
+            if Fault.INVALID in faults:
+                raise InvalidRequestError(f"Every server of blocks {gap} refuses this step: {self.attempts.last_fault}")
+            if Fault.OVERFLOW in faults:
+                dtypes = ", ".join(sorted({record.dtype for record in holders}))
+                raise PrecisionError(
+                    f"No server of blocks {gap} (which run in {dtypes}) can represent this session's values: "
+                    f"{self.attempts.last_fault}. float16 ends at 65504; use float32 or bfloat16 on servers and client"
+                )
+            if any(record.cache_tokens >= self.tokens for record in holders):
+                raise InvalidRequestError(
+                    f"Maximum length exceeded: {self.length} tokens, but the servers of blocks {gap} allow "
+                    f"{max(record.max_length for record in holders)}. Raise their --inference_max_length"
+                )
+            raise InvalidRequestError(
+                f"This session needs a cache of {self.tokens} tokens, but the largest on blocks {gap} holds "
+                f"{max(record.cache_tokens for record in holders)}. Use fewer rows or tokens, "
+                "or raise the servers' --attn_cache_tokens"
+            )
+
+    async def _link(self, span: RemoteSpan) -> ServerLink | None:
+        try:
+            return await self.view.dialer.link(span.peer_id)
+        except NetworkError as error:
+            self.attempts.last_fault = f"{describe(span)} cannot be reached: {error}"
+            self.view.note_failure(span.peer_id, self.settings)
+            return None
+
+
+def _gaps_in(blocks: Blocks, records: Iterable[ServerRecord]) -> list[Blocks]:
+    furthest = dict(sorted({(record.start, record.end) for record in records}))
+    return blocks.gaps(itertools.starmap(Blocks, furthest.items()))
+
+
+def describe(span: RemoteSpan) -> str:
+    return f"server {short_peer(span.peer_id)} (blocks {span.blocks})"

@@ -1,0 +1,116 @@
+"""What was trained, on disk. docs/fine-tuning.md gives the format."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.core.sanitize import one_line
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.lora import peft_format
+
+FORMAT = 1
+WEIGHTS_FILE = "model.safetensors"  # the name under which Trainer looks, when it resumes
+LABEL_SETTINGS = ("id2label", "problem_type", "pad_token_id")
+
+_SETTINGS = ("tuning_mode", "pre_seq_len", "active_adapter")  # and never the swarm's addresses or key
+
+
+class Saved(msgspec.Struct, kw_only=True):
+    """In the metadata of the weights' file, so that the two are replaced together."""
+
+    format: int = FORMAT
+    base_model: str
+    revision: str | None
+    fingerprint: str
+    base_prefix: str  # what the names of the base model's tensors begin with
+    settings: dict[str, Any]
+    labels: dict[str, Any] = {}  # a classifier's
+    lora: dict[str, Any] | None = None
+
+
+def save(model: Any, tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
+    if (folder / "config.json").exists():
+        raise InvalidRequestError(f"{folder} holds a model, whose weights would be overwritten. Choose another folder")
+    config, adapter, source = model.config, model.remote_blocks.adapter, model.checkpoint
+    tensors = {name: tensor.to("cpu").contiguous() for name, tensor in tensors.items()}
+    saved = Saved(
+        base_model=str(source.folder) if source.is_folder else source.source,
+        revision=None if source.is_folder else source.folder.name,
+        fingerprint=config.fingerprint,
+        base_prefix=base_prefix(model),
+        settings={name: getattr(config, name) for name in _SETTINGS},
+        labels={name: getattr(config, name, None) for name in LABEL_SETTINGS} if model.new_parts else {},
+        lora=adapter and peft_format.config_settings(adapter.lora_config),
+    )
+    metadata = {"format": "pt", "tepals": json.dumps(msgspec.to_builtins(saved), default=str)}
+    files = {WEIGHTS_FILE: safetensors.torch.save(tensors, metadata)}
+    if saved.lora is not None:
+        files = _peft_files(model, saved, tensors) | files
+    try:
+        _replace(folder, files)
+    except OSError as error:
+        raise CheckpointError(f"Cannot save in {folder}: {error.strerror}") from None
+
+
+def base_prefix(model: Any) -> str:
+    return "" if model.base_model is model else f"{model.base_model_prefix}."
+
+
+def read(folder: Path) -> tuple[Saved, dict[str, torch.Tensor]] | None:
+    """None if the folder holds anything else."""
+    if not (path := folder / WEIGHTS_FILE).is_file() or (folder / "config.json").exists():
+        return None
+    try:
+        with safe_open(path, framework="pt") as stored:
+            if (description := (stored.metadata() or {}).get("tepals")) is None:
+                return None
+            if (written := json.loads(description)["format"]) != FORMAT:
+                raise ValueError(f"it has format {written}, and this release reads {FORMAT}. Upgrade Tepals")
+            saved = msgspec.json.decode(description, type=Saved)
+            return saved, {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise CheckpointError(f"Cannot read {path}: {one_line(str(error))}") from None
+
+
+def check_base(saved: Saved, checkpoint: Checkpoint) -> None:
+    if checkpoint.fingerprint != saved.fingerprint:
+        raise CheckpointError(f"{checkpoint.source} no longer has the weights that this was trained on")
+
+
+def _peft_files(model: Any, saved: Saved, tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
+    ours, theirs = f"{model.layers_path}.adapter.", peft_format.stored_prefix(model.config)
+    weights = {theirs + name.removeprefix(ours): tensor for name, tensor in tensors.items() if name.startswith(ours)}
+    weights |= {peft_format.PREFIX + name: tensors[name] for name in model.new_parts}
+    settings = (saved.lora or {}) | {"base_model_name_or_path": saved.base_model, "inference_mode": True}
+    heads = sorted({name.partition(".")[0] for name in model.new_parts})
+    settings |= {"task_type": "SEQ_CLS" if heads else "CAUSAL_LM", "modules_to_save": heads or None}
+    return {
+        peft_format.CONFIG_FILE: json.dumps(settings, indent=2, default=str).encode(),
+        peft_format.WEIGHTS_FILE: safetensors.torch.save(weights, {"format": "pt"}),
+    }
+
+
+def _replace(folder: Path, files: Mapping[str, bytes]) -> None:
+    """All are written in full before any takes the place of an old one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {folder / f".{name}.{secrets.token_hex(4)}": folder / name for name in files}
+    try:
+        for draft, content in zip(drafts, files.values(), strict=True):
+            with draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        for draft, path in drafts.items():
+            draft.replace(path)
+    finally:
+        for draft in drafts:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""A model's files: finding, downloading, fingerprinting and loading parts of them."""

@@ -1,0 +1,259 @@
+"""A model's files, on the Hub or in a folder, and the fingerprint that makes them one model wherever they lie."""
+
+import copy
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from tepals.core.errors import CheckpointError
+from tepals.core.sanitize import one_line
+from tepals.model.checkpoint.disk_cache import Shelf
+from tepals.model.families.introspect import as_language_model, find_layers, skeleton
+from tepals.model.result_cache import remembered
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_UNUSED = re.compile(r"(model\.)?mtp\.")  # extra layers that guess ahead, which transformers leaves out too
+
+# Settings that cannot change a block's output. Any other difference between two configs makes two models.
+_INERT_SETTING = re.compile(
+    r"_.*|architectures|auto_map|(torch_)?dtype|transformers.*|use_cache|.*_token_id|task_specific_params"
+    r"|id2label|label2id|initializer_range|.*dropout|.*_pdrop"
+)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        stat = path.stat()
+        question = ["sha256", str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+        return remembered(question, lambda: hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Nothing is fetched until it is needed, and then only the files that hold it."""
+
+    source: str
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | Path | None = None
+    local_files_only: bool = False
+    max_disk_space: int | None = None
+    anchor: str = "config.json"  # the file that every such repository has
+
+    @cached_property
+    def is_folder(self) -> bool:
+        return Path(self.source).expanduser().is_dir()
+
+    @cached_property
+    def folder(self) -> Path:
+        """Holds the config. For a Hub model it is the snapshot, whose name pins every later download to one commit."""
+        if self.is_folder:
+            return Path(self.source).expanduser().resolve()
+        return self._download(self.anchor, self.revision).parent
+
+    @property
+    def name(self) -> str:
+        """A name that is fit to announce: it does not show where a volunteer keeps their files."""
+        return self.repository or self.folder.name
+
+    @property
+    def repository(self) -> str | None:
+        """Its name on the Hub, which a folder in the Hub's cache has too."""
+        if not self.is_folder:
+            return self.source
+        snapshot = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(self.folder))
+        return snapshot[1].replace("--", "/") if snapshot else None
+
+    def config(self) -> PreTrainedConfig:
+        """A copy of the language model's config."""
+        return copy.deepcopy(self._config)
+
+    @cached_property
+    def _config(self) -> PreTrainedConfig:
+        kind = self._json("config.json").get("model_type")
+        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+            raise CheckpointError(
+                f"{self.source} has the type {one_line(repr(kind), 60)}, which this release of transformers lacks. "
+                "Tepals never runs a repository's own code"
+            )
+        try:
+            config = as_language_model(AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.source} ({kind}) cannot be served: {error}") from None
+        except (OSError, ValueError, TypeError, KeyError, hub_errors.StrictDataclassError) as error:
+            raise CheckpointError(f"The config of {self.source} is not valid: {one_line(str(error))}") from None
+        config.name_or_path = self.source
+        return config
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Built from the files as they are stored, so that it is the same under every release of every library."""
+        settings = {key: value for key, value in self._json("config.json").items() if not _INERT_SETTING.fullmatch(key)}
+        digests = sorted(self._digest(shard) for shard in self._shards(lambda _: True))
+        return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()[:32]
+
+    def tensors(self, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
+        tensors: dict[str, torch.Tensor] = {}
+        for shard in self._shards(wanted):
+            with self.reading(shard), self._shard(shard) as path, safe_open(path, framework="pt") as stored:
+                for name in filter(wanted, stored.keys()):
+                    # A view would keep its whole file mapped: in our memory, and on the disk even when evicted.
+                    tensors[name] = stored.get_tensor(name).clone()
+        return tensors
+
+    def of_blocks(self, keeps: Callable[[int | None], bool]) -> Callable[[str], bool]:
+        """A test of tensors' names. `keeps` is asked about each block, and about None for the rest."""
+        return lambda name: (
+            not _UNUSED.match(name) and keeps(int(found[1]) if (found := self._in_block.match(name)) else None)
+        )
+
+    @cached_property
+    def _in_block(self) -> re.Pattern[str]:
+        """Another tower's layers are named like the blocks, and stay with the client."""
+        layers = find_layers(skeleton(self._config)).rpartition(".")[2]
+        return re.compile(rf"(?!.*(?:vision|visual|audio|image)\w*\.)(?:.*?\.)?{layers}\.(\d+)\.")
+
+    def fetch(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
+        """Brings shards into `folder`."""
+        for shard in self._shards(wanted):
+            with self.reading(shard), self._shard(shard):
+                pass
+
+    def optional_file(self, name: str) -> Path | None:
+        if not self.is_folder and not (self.folder / name).exists():
+            # Anything but None, once the file is known not to be here, means that the Hub is known not to have it.
+            known = try_to_load_from_cache(self.source, name, cache_dir=self.cache_dir, revision=self.folder.name)
+            if known is None:
+                with suppress(CheckpointError):
+                    self._download(name, self.folder.name)
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def file(self, name: str) -> Path:
+        if not self.is_folder:
+            return self._download(name, self.folder.name)
+        if not (self.folder / name).is_file():
+            raise CheckpointError(self._lacks(name))
+        return self.folder / name
+
+    def _lacks(self, name: str) -> str:
+        return f"{self.source} has no {name}" + (". Only safetensors weights can be used" * name.endswith("tensors"))
+
+    def _json(self, name: str) -> dict[str, Any]:
+        path = self.file(name)
+        with self.reading(name):
+            if not isinstance(content := json.loads(path.read_text(encoding="utf-8")), dict):
+                raise ValueError("it does not hold a JSON object")
+        return content
+
+    def _shards(self, wanted: Callable[[str], bool]) -> list[str]:
+        if (self.folder / _WEIGHTS).is_file() or self.optional_file(_INDEX) is None:
+            return [_WEIGHTS]
+        places = self._json(_INDEX).get("weight_map")
+        if not isinstance(places, dict) or not all(re.fullmatch(r"[\w.-]+", str(shard)) for shard in places.values()):
+            raise CheckpointError(f"{_INDEX} of {self.source} does not map tensors to files beside it")
+        return sorted({str(shard) for name, shard in places.items() if wanted(name)})
+
+    @contextmanager
+    def _shard(self, name: str) -> Iterator[Path]:
+        """A weight file, fetched if need be, that matches the hash that the Hub publishes."""
+        if (published := self._published(name)) is None:
+            yield self.file(name)
+            return
+        (digest, size), path = published, self.folder / name
+        shelf, blob = Shelf(self.folder.parents[2], self.max_disk_space), self.folder.parents[1] / "blobs" / digest
+        with shelf.holding(path, blob, size, lambda part: self._complete(part, name, digest, size)):
+            if _sha256(self.file(name)) != digest:
+                raise CheckpointError(f"{path.resolve()} does not match the Hub's hash. Delete it, and try again")
+            yield path
+
+    def _complete(self, part: Path, name: str, digest: str, size: int) -> None:
+        """`hf_hub_download` would start again after a restart, and leave the old part behind."""
+        with part.open("a+b") as file:
+            with self._asking_hub(name):
+                if file.tell() < size:
+                    url = hf_hub_url(self.source, name, revision=self.folder.name)
+                    headers = build_hf_headers(token=self.token)
+                    http_get(
+                        url, file, resume_size=file.tell(), headers=headers, expected_size=size, displayed_filename=name
+                    )
+            file.seek(0)
+            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                part.unlink()
+                raise CheckpointError(f"{name} of {self.source} was damaged on its way, and was deleted. Try again")
+
+    def _digest(self, shard: str) -> str:
+        with self.reading(shard):
+            return published[0] if (published := self._published(shard)) else _sha256(self.file(shard))
+
+    def _published(self, shard: str) -> tuple[str, int] | None:
+        """A shard's SHA-256 and size, if the Hub can be asked and has them."""
+
+        def ask() -> str:
+            with self._asking_hub(shard):
+                url = hf_hub_url(self.source, shard, revision=self.folder.name)
+                metadata = get_hf_file_metadata(url, token=self.token)
+            return f"{metadata.etag} {metadata.size}"
+
+        if not self.is_folder and not self.local_files_only:
+            with suppress(CheckpointError):
+                answer = remembered(["published", self.source, self.folder.name, shard], ask)
+                if found := re.fullmatch(r"([0-9a-f]{64}) (\d+)", answer):  # a small file has only git's hash
+                    return found[1], int(found[2])
+        return None
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        with self._asking_hub(name):
+            return Path(
+                hf_hub_download(
+                    self.source,
+                    name,
+                    revision=revision,
+                    token=self.token,
+                    cache_dir=self.cache_dir,
+                    local_files_only=self.local_files_only,
+                )
+            )
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except (OSError, ValueError, SafetensorError) as error:
+            raise CheckpointError(f"Cannot read {name} of {self.source}: {one_line(str(error))}") from None
+
+    @contextmanager
+    def _asking_hub(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.GatedRepoError:
+            raise CheckpointError(f"{self.source} is gated. Accept its terms on the Hub, and give a token") from None
+        except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError):
+            raise CheckpointError(
+                f"{self.source} is neither a folder nor a model on the Hub. Check the name; a private one needs a token"
+            ) from None
+        except hub_errors.RevisionNotFoundError:
+            raise CheckpointError(f"{self.source} has no revision {self.revision!r}") from None
+        except hub_errors.RemoteEntryNotFoundError:
+            raise CheckpointError(self._lacks(name)) from None
+        except Exception as error:  # the HTTP client's errors share no base with the Hub's
+            raise CheckpointError(
+                f"The {name} of {self.source} cannot be fetched from the Hub: {one_line(str(error), 200)}"
+                + (". If it is meant to be a folder, check the path" if name == self.anchor else "")
+            ) from error

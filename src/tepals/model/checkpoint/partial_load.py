@@ -1,0 +1,68 @@
+"""Loads part of a stock transformers model."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.prequantized import expand_float8, for_loading
+from tepals.model.families.introspect import building
+from tepals.model.families.traits import plain_attention
+
+Model = TypeVar("Model", bound=PreTrainedModel)
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def resolve_dtype(wanted: torch.dtype | str | None, config: PreTrainedConfig) -> torch.dtype:
+    """`auto` is the dtype that the checkpoint was saved in."""
+    if wanted is None or wanted == "auto":
+        wanted = config.dtype or torch.float32
+    if (name := str(wanted).removeprefix("torch.")) not in DTYPES:
+        raise InvalidRequestError(f"torch_dtype is {name!r}, but must be auto or one of {', '.join(DTYPES)}")
+    return DTYPES[name]
+
+
+def load_pruned(
+    pruned_class: type[Model],
+    checkpoint: Checkpoint,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    keeps: Callable[[int | None], bool],
+    is_new: Callable[[str], bool] = lambda _: False,
+) -> Model:
+    """Fills a class that has dropped some parts. `keeps` is asked about each block, and about None for the rest.
+
+    The checkpoint need not have a tensor whose name `is_new`.
+    """
+    tensors = checkpoint.tensors(checkpoint.of_blocks(keeps))
+    expand_float8(config, tensors, dtype)
+    with building():
+        loaded: Any = pruned_class.from_pretrained(
+            None,
+            config=for_loading(config, tensors),
+            state_dict=tensors,
+            dtype=dtype,
+            attn_implementation=plain_attention(config),
+            use_kernels=False,  # they would be fetched from the Hub, and run
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    model: Model = loaded[0]
+    # transformers would fill these with random numbers, and carry on.
+    unfilled = {*loaded[1]["missing_keys"], *(key for key, *_ in loaded[1]["mismatched_keys"])}
+    if wrong := sorted(name for name in unfilled if not is_new(name)):
+        raise CheckpointError(
+            f"{checkpoint.source} does not match its config: {len(wrong)} tensors are missing or misshapen, "
+            f"such as {wrong[0]}"
+        )
+    model.config.name_or_path = model.name_or_path = checkpoint.source
+    model.requires_grad_(False)
+    for part in model.modules():
+        if hasattr(part, "support_avx512bf16_for_cpu"):
+            # bitsandbytes would repack its 4-bit weights for this processor, and its backward would then be wrong.
+            vars(part)["support_avx512bf16_for_cpu"] = False
+    return model

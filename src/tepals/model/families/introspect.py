@@ -1,0 +1,161 @@
+"""Finds the blocks in any of transformers' language models, and runs such a model with other layers in their place."""
+
+import copy
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, Cache, PreTrainedConfig
+from transformers.utils import logging as transformers_logging
+
+from tepals.core.errors import CheckpointError
+from tepals.model.families.traits import traits_of
+
+Layer = Callable[..., Any]
+Labels = dict[str, str]
+
+_UNSTATED_LIMIT = 1 << 20  # for a model whose positions have no end
+_BUILDING = threading.RLock()  # transformers changes global settings while it builds a model
+_LATEST_LAYERS: dict[object, Any] = {}
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """A pruned model leaves tensors unused on purpose, so the stock reports would only alarm."""
+    with _BUILDING:
+        verbosity = transformers_logging.get_verbosity()
+        hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+        transformers_logging.set_verbosity(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            transformers_logging.set_verbosity(verbosity)
+            transformers_logging.set_tqdm_hook(hook)
+
+
+def language_model_class(config: PreTrainedConfig) -> Any:
+    mapping = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if traits_of(config).sees_images else MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in mapping:
+        raise CheckpointError("transformers has no causal language model of this type")
+    return mapping[type(config)]
+
+
+def as_language_model(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The config that the language model takes, with the sizes that a swarm needs under their usual names."""
+    text = config.get_text_config(decoder=True)
+    if language_model_class(config).config_class is type(text):
+        config = text if config is text else _with_quantization(text, config)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's configs leave the old limit in place
+        stretched = int(rope["factor"] * rope.get("original_max_position_embeddings", 0))
+        text.max_position_embeddings = max(text.max_position_embeddings, stretched)
+    longest = [getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+    sizes = {name: getattr(text, name, None) for name in ("num_hidden_layers", "hidden_size", "vocab_size")}
+    sizes["max_position_embeddings"] = next((each for each in longest if each and each > 0), _UNSTATED_LIMIT)
+    for name, size in sizes.items():
+        if not isinstance(size, int):
+            raise CheckpointError(f"its config has no single {name}")
+        if not hasattr(config, name):
+            setattr(config, name, size)
+    if getattr(text, "output_router_logits", False):
+        text.output_router_logits = False  # left on by training, and they stay on the servers
+    return config
+
+
+def _with_quantization(text: PreTrainedConfig, whole: PreTrainedConfig) -> PreTrainedConfig:
+    if hasattr(whole, "quantization_config"):
+        text.quantization_config = whole.quantization_config
+    return text
+
+
+def skeleton(config: PreTrainedConfig) -> Any:
+    """The model, with shapes and no weights."""
+    with building(), torch.device("meta"):
+        return language_model_class(config)(copy.deepcopy(config))
+
+
+def find_layers(model: Any) -> str:
+    """The dotted path of the list of blocks: the heaviest of the right length, and outside any other tower."""
+    text = model.config.get_text_config(decoder=True)
+    paths: list[str] = [
+        path
+        for path, part in model.named_modules()
+        if type(part) is nn.ModuleList
+        and len(part) == text.num_hidden_layers
+        and type(getattr(parent_of(model, path), "config", None)) is type(text)
+    ]
+    if not paths:
+        raise CheckpointError(f"its {text.num_hidden_layers} blocks are not one list")
+    return max(paths, key=lambda path: sum(each.numel() for each in model.get_submodule(path).parameters()))
+
+
+def empty_layers(config: PreTrainedConfig) -> Any:
+    """The blocks of a skeleton that is shared, and so must not be changed."""
+    key = type(config), config.to_json_string(use_diff=False)
+    with _BUILDING:
+        if key not in _LATEST_LAYERS:
+            model = skeleton(config)
+            _LATEST_LAYERS.clear()
+            _LATEST_LAYERS[key] = model.get_submodule(find_layers(model))
+        return _LATEST_LAYERS[key]
+
+
+def parent_of(model: nn.Module, path: str) -> Any:
+    return model.get_submodule(path.rpartition(".")[0])
+
+
+def with_layers(model: nn.Module, path: str, layers: Sequence[Layer]) -> Any:
+    """A shallow twin of `model`, of its stock class, that calls `layers`. Threads can go on sharing the original."""
+    name, _, rest = path.partition(".")
+    twin: Any = object.__new__(getattr(type(model), "stock_class", type(model)))
+    vars(twin).update(vars(model))
+    vars(twin)[name] = with_layers(getattr(model, name), rest, layers) if rest else layers
+    return twin
+
+
+def as_result(hidden: torch.Tensor, results: int) -> Any:
+    """What a layer returns, in a family whose layers return a tuple of `results`, or with 0 a tensor."""
+    return (hidden, *[None] * (results - 1)) if results else hidden
+
+
+def labels_of(layers: Iterable[nn.Module]) -> list[Labels]:
+    """Some decoders ask each layer what kind it is, so whatever stands in for one must say the same."""
+    return [{name: value for name, value in vars(layer).items() if type(value) is str} for layer in layers]
+
+
+def stand_ins(run: Callable[..., Any], labels: Sequence[Labels]) -> list[Layer]:
+    """Layers that call `run` with their number, and then their own arguments."""
+    layers = [partial(run, block) for block in range(len(labels))]
+    for layer, own in zip(layers, labels, strict=True):
+        vars(layer).update(own)
+    return list(layers)
+
+
+def one_for_all(blocks: Callable[[torch.Tensor], torch.Tensor], labels: Sequence[Labels], results: int) -> list[Layer]:
+    """Layers of which the first runs all the blocks, and the rest do nothing."""
+    return stand_ins(lambda block, hidden, *_, **__: as_result(hidden if block else blocks(hidden), results), labels)
+
+
+class CountingCache(Cache):
+    """For a model whose blocks are elsewhere. All that is left of it needs to know only how many tokens there were."""
+
+    def __init__(self, length: Callable[[], int]) -> None:
+        super().__init__(layers=[])
+        self._length = length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._length()
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._length() + query_length, 0
+
+    def has_previous_state(self, *_: Any, **__: Any) -> bool:
+        return self._length() > 0

@@ -1,0 +1,195 @@
+"""Low-rank adapters as plain tensors, and their addition to a span's matrices."""
+
+import hashlib
+import itertools
+import math
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch import nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.limits import MAX_LORA_LAYERS, MAX_PAYLOAD_BYTES, MAX_RANK
+from tepals.core.messages import LoraLayer
+from tepals.core.sanitize import one_line
+from tepals.model.states.codec import encode
+from tepals.model.states.inputs import is_finite
+
+_MIXERS = (0x2545F4914F6CDD1D, 0x27BB2EE687B0B0FD)  # odd, with their bits well spread
+_IN_A_LIST = re.compile(r"\.\d+\.")  # such a matrix is an expert's, and is shown tokens in an order of its own
+
+
+class _Factors(NamedTuple):
+    down: torch.Tensor  # A
+    up: torch.Tensor  # B
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    layers: tuple[LoraLayer, ...]  # in the order of their blocks
+    weights: torch.Tensor  # float32: each layer's A, then its B, end to end
+    dropout: float = 0.0
+    seed: int = 0  # the same seed drops the same inputs on every server and device
+    _placed: dict[torch.device, dict[tuple[int, str], _Factors]] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(msgspec.msgpack.encode(self.layers))
+        digest.update(encode(self.weights).data)
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def targets(self) -> dict[int, set[str]]:
+        by_block = itertools.groupby(self.layers, lambda layer: layer.block)
+        return {block: {layer.target for layer in layers} for block, layers in by_block}
+
+    def _factors(self, device: torch.device) -> dict[tuple[int, str], _Factors]:
+        """Views of the weights, by block and target."""
+        if device not in self._placed:
+            sizes = [layer.rank * width for layer in self.layers for width in (layer.inputs, layer.outputs)]
+            parts = iter(self.weights.to(device).split(sizes))
+            self._placed[device] = {
+                (layer.block, layer.target): _Factors(
+                    next(parts).view(layer.rank, -1), next(parts).view(-1, layer.rank), layer.scale
+                )
+                for layer in self.layers
+            }
+        return self._placed[device]
+
+    def place_of(self, blocks: Blocks) -> slice:
+        """Where the weights of these blocks lie."""
+        start, end = (sum(layer.size for layer in self.layers if layer.block < at) for at in (blocks.start, blocks.end))
+        return slice(start, end)
+
+    def within(self, blocks: Blocks) -> "Lora | None":
+        layers = tuple(layer for layer in self.layers if layer.block in blocks.indices)
+        return replace(self, layers=layers, weights=self.weights[self.place_of(blocks)]) if layers else None
+
+    def check(self, model_layers: Sequence[nn.Module]) -> None:
+        check_layers(self.layers, model_layers)
+        if self.weights.dtype != torch.float32 or self.weights.shape != (
+            size := sum(each.size for each in self.layers),
+        ):
+            raise InvalidRequestError(
+                f"The adapter's layers need {size} float32 weights, "
+                f"not {self.weights.dtype} of shape {list(self.weights.shape)}"
+            )
+        self.check_values()
+
+    def check_values(self) -> None:
+        if not is_finite(self.weights):
+            raise InvalidRequestError("The adapter holds NaN or infinity. If training led to that, lower its rate")
+
+    def check_fits_a_frame(self) -> None:
+        blocks = self.layers[-1].block - self.layers[0].block + 1
+        if self.weights.nbytes > MAX_PAYLOAD_BYTES * 3 // 4 or len(self.layers) > MAX_LORA_LAYERS:
+            raise InvalidRequestError(
+                f"For one server's {blocks} blocks, the adapter has {self.weights.nbytes >> 20} MiB in "
+                f"{len(self.layers)} layers. The limits are {MAX_PAYLOAD_BYTES * 3 >> 22} and {MAX_LORA_LAYERS}: "
+                "use a lower rank, or fewer targets"
+            )
+
+    def change(self, block: int, target: str, states: torch.Tensor, outputs: int, shard: int, shards: int) -> Any:
+        """What it adds to a matrix's product with `states`. A shard of a matrix has part of its inputs or outputs."""
+        down, up, scale = self._factors(states.device)[block, target]
+        if self.dropout:
+            seed = zlib.crc32(f"{self.seed} {block} {target}".encode()) << 28
+            kept = _kept((*states.shape[:-1], down.shape[1]), self.dropout, seed, states.device)
+            states = states * (kept if kept.shape == states.shape else kept.tensor_split(shards, -1)[shard])
+        if states.shape[-1] != down.shape[1]:
+            down = down.tensor_split(shards, 1)[shard]
+        if outputs != up.shape[0]:
+            up = up.tensor_split(shards)[shard]
+        low = linear(states.float(), down) * (scale / (1 - self.dropout))
+        return linear(low, up)
+
+
+def check_layers(layers: Sequence[LoraLayer], model_layers: Sequence[nn.Module]) -> None:
+    places = [(layer.block, layer.target) for layer in layers]
+    if not layers or len(set(places)) < len(places) or any(a[0] > b[0] for a, b in itertools.pairwise(places)):
+        raise InvalidRequestError("An adapter must list some layers, each once, in the order of their blocks")
+    for layer in layers:
+        name = f"{one_line(layer.target)} of block {layer.block}"
+        if not 0 < layer.rank <= MAX_RANK:
+            raise InvalidRequestError(f"The adapter has rank {layer.rank} at {name}, but it must be 1 to {MAX_RANK}")
+        if not math.isfinite(layer.scale):
+            raise InvalidRequestError(f"The adapter's scale at {name} is {layer.scale}")
+        if (shape := _shape(model_layers, layer)) != (layer.outputs, layer.inputs):
+            raise InvalidRequestError(
+                f"The adapter takes {name} for a matrix of shape {[layer.outputs, layer.inputs]}, "
+                + (f"but its shape is {list(shape)}" if shape else "but the model has no such matrix")
+            )
+
+
+def _shape(model_layers: Sequence[nn.Module], layer: LoraLayer) -> tuple[int, ...] | None:
+    parts = dict(model_layers[layer.block].named_modules()) if layer.block < len(model_layers) else {}
+    if isinstance(part := parts.get(layer.target), nn.Linear):
+        return tuple(part.weight.shape)
+    return tuple(part.weight.shape)[::-1] if isinstance(part, Conv1D) else None
+
+
+def _kept(shape: Sequence[int], dropout: float, seed: int, device: torch.device) -> torch.Tensor:
+    """A hash of each input's index, as torch's generators differ from device to device."""
+    bits = torch.arange(seed, seed + math.prod(shape), device=device)
+    for mixer in _MIXERS:
+        bits = (bits ^ (bits >> 29)) * mixer
+    return (((bits >> 39) & 0xFFFFFF) >= dropout * (1 << 24)).view(shape)
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The adapters of one pass on one device: each with the number of consecutive tokens that it applies to."""
+
+    parts: Sequence[tuple[Lora | None, int]]
+    shard: int = 0
+    shards: int = 1
+
+    @classmethod
+    def of(cls, parts: Sequence[tuple[Lora | None, int]], shard: int = 0, shards: int = 1) -> "Mix | None":
+        runs = [(lora, sum(size for _, size in run)) for lora, run in itertools.groupby(parts, lambda part: part[0])]
+        return cls(runs, shard, shards) if any(lora for lora, _ in runs) else None
+
+    def targets(self, block: int) -> set[str]:
+        return {target for lora, _ in self.parts if lora for target in lora.targets.get(block, ())}
+
+    def add(self, block: int, target: str, states: torch.Tensor, product: torch.Tensor) -> torch.Tensor:
+        """`product`, which a matrix made of `states`, as each token's adapter changes it."""
+
+        def adapted(lora: Lora | None, states: torch.Tensor, product: torch.Tensor) -> torch.Tensor:
+            if lora is None or target not in lora.targets.get(block, ()):
+                return product
+            change = lora.change(block, target, states, product.shape[-1], self.shard, self.shards)
+            return torch.add(product, change).to(product.dtype)
+
+        loras, sizes = zip(*self.parts, strict=True)
+        if len(loras) == 1:
+            return adapted(loras[0], states, product)
+        if math.prod(states.shape[:-1]) != sum(sizes) or _IN_A_LIST.search(target):
+            raise NotImplementedError(f"{target} does not take the pass's tokens, so its sessions must run apart")
+        parts = (tensor.flatten(0, -2).split(sizes) for tensor in (states, product))
+        return torch.cat(list(map(adapted, loras, *parts))).view(product.shape)
+
+    @contextmanager
+    def hooked(self, block: int, layer: nn.Module) -> Iterator[None]:
+        """For a stock layer, which calls each of its matrices as a module."""
+
+        def hook(target: str, _: nn.Module, args: tuple[torch.Tensor, ...], product: torch.Tensor) -> torch.Tensor:
+            return self.add(block, target, args[0], product)
+
+        with ExitStack() as hooks:
+            for target in self.targets(block):
+                matrix = layer.get_submodule(target)
+                matrix = getattr(matrix, "tp_wrapped_module", matrix)  # a shard's part, before the parts are summed
+                hooks.enter_context(matrix.register_forward_hook(partial(hook, target)))
+            yield

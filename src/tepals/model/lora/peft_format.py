@@ -1,0 +1,128 @@
+"""Reads peft's LoRA configs and files. peft itself says which matrices a config means, and with what rank and scale."""
+
+import copy
+import json
+import warnings
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from tepals.core.errors import CheckpointError, InvalidRequestError
+from tepals.core.extras import import_extra
+from tepals.core.messages import LoraLayer
+from tepals.core.sanitize import one_line
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.families.introspect import building, empty_layers, find_layers, skeleton
+from tepals.model.linear.quantized import bitsandbytes
+from tepals.model.lora.lora import Lora, check_layers
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."
+
+# Any other setting must be as it is by default, so that a later peft's new variant is refused instead of ignored.
+_UNDERSTOOD = {
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    *("fan_in_fan_out", "task_type", "inference_mode", "base_model_name_or_path", "revision", "auto_mapping"),
+    *("peft_version", "qalora_group_size", "megatron_core"),
+}
+
+
+def peft() -> Any:
+    if find_spec("bitsandbytes"):
+        bitsandbytes()  # or peft would import it, unguarded
+    return import_extra("peft", "adapters")
+
+
+def layers_of(lora_config: Any, config: PreTrainedConfig) -> tuple[LoraLayer, ...]:
+    if type(lora_config) is not peft().LoraConfig:
+        raise InvalidRequestError(f"An adapter is described by a peft.LoraConfig, not a {type(lora_config).__name__}")
+    usual = peft().LoraConfig()
+    names = [field.name for field in fields(usual) if field.name not in _UNDERSTOOD]
+    unknown = [name for name in names if (value := getattr(lora_config, name)) and value != getattr(usual, name)]
+    if lora_config.init_lora_weights not in (True, False, "gaussian"):
+        unknown.append(f"init_lora_weights={lora_config.init_lora_weights!r}")
+    if unknown:
+        raise InvalidRequestError(f"Servers run plain LoRA, and cannot honour {', '.join(unknown)}")
+    if not 0 <= lora_config.lora_dropout < 1:
+        raise InvalidRequestError(f"lora_dropout is {lora_config.lora_dropout}, but must be from 0 to under 1")
+    model, lora_config = skeleton(config), copy.deepcopy(lora_config)
+    path, lora_config.modules_to_save = f"{find_layers(model)}.", None
+    try:
+        with building(), warnings.catch_warnings(action="ignore"):
+            peft().inject_adapter_in_model(lora_config, model, low_cpu_mem_usage=True)
+    except (ValueError, TypeError) as error:
+        raise InvalidRequestError(f"peft refuses this LoraConfig: {one_line(str(error))}") from None
+    layers = []
+    for name, part in model.named_modules():
+        if not isinstance(part, peft().tuners.lora.LoraLayer):
+            continue
+        if not name.startswith(path) or not isinstance(part.base_layer, nn.Linear | Conv1D):
+            raise InvalidRequestError(f"Only plain matrices in the blocks take LoRA. Leave {name} out of the targets")
+        block, _, target = name.removeprefix(path).partition(".")
+        rank, scale = part.r["default"], float(part.scaling["default"])
+        layers.append(LoraLayer(int(block), target, rank, part.in_features, part.out_features, scale))
+    check_layers(layers, empty_layers(config))
+    return tuple(layers)
+
+
+def shapes_of(layers: tuple[LoraLayer, ...]) -> dict[str, tuple[int, int]]:
+    """peft's names for the matrices, from the block's number on, in the order in which `Lora` holds them."""
+    return {
+        f"{layer.block}.{layer.target}.lora_{factor}.weight": shape
+        for layer in layers
+        for factor, shape in (("A", (layer.rank, layer.inputs)), ("B", (layer.outputs, layer.rank)))
+    }
+
+
+def stored_prefix(config: PreTrainedConfig) -> str:
+    """What comes before those names in a file."""
+    return f"{PREFIX}{find_layers(skeleton(config))}."
+
+
+def read_adapter(source: Checkpoint, config: PreTrainedConfig) -> tuple[Any, Lora, dict[str, torch.Tensor]]:
+    """Its LoraConfig, its weights, and the tensors that it holds for parts outside the blocks."""
+    source = replace(source, anchor=CONFIG_FILE)
+    config_path, weights_path = source.file(CONFIG_FILE), source.file(WEIGHTS_FILE)
+    with source.reading(WEIGHTS_FILE):
+        tensors = load_file(weights_path)
+    with source.reading(CONFIG_FILE):
+        lora_config = parse_config(json.loads(config_path.read_bytes()))
+    try:
+        layers, prefix = layers_of(lora_config, config), stored_prefix(config)
+        weights = [_take(tensors, prefix + name, shape) for name, shape in shapes_of(layers).items()]
+        (lora := Lora(layers, torch.cat(weights))).check_values()
+    except InvalidRequestError as error:
+        raise CheckpointError(f"The adapter {source.source} cannot be used. {error}") from None
+    return lora_config, lora, {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
+
+
+def parse_config(settings: Any) -> Any:
+    if not isinstance(settings, Mapping) or settings.get("peft_type") != "LORA":
+        raise ValueError("it does not describe a LoRA adapter")
+    known = {field.name for field in fields(peft().LoraConfig)}
+    if unknown := [name for name in settings.keys() - known if settings[name]]:
+        raise ValueError(f"this release of peft does not know {', '.join(sorted(unknown))}")
+    try:
+        return peft().LoraConfig(**{name: settings[name] for name in settings.keys() & known})
+    except TypeError as error:
+        raise ValueError(error) from None
+
+
+def config_settings(lora_config: Any) -> dict[str, Any]:
+    """As JSON can hold them."""
+    return {name: sorted(value) if isinstance(value, set) else value for name, value in lora_config.to_dict().items()}
+
+
+def _take(tensors: dict[str, torch.Tensor], name: str, shape: tuple[int, int]) -> torch.Tensor:
+    if (tensor := tensors.pop(name, None)) is None or tensor.shape != shape:
+        found = "is missing" if tensor is None else f"has the shape {list(tensor.shape)}"
+        raise InvalidRequestError(f"{name} {found}, where this model needs {list(shape)}")
+    return tensor.flatten().float()

@@ -1,0 +1,69 @@
+"""Forward and backward passes over whole sequences. They pause after each block, so that inference can go between."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from tepals.core.blocks import Blocks
+from tepals.model.lora.lora import Lora
+from tepals.model.span import Span
+from tepals.model.states.inputs import Inputs
+
+Work = Generator[None, None, dict[str, torch.Tensor]]
+_Graph = tuple[torch.Tensor, dict[str, torch.Tensor]]  # a block's output, and the leaves that it came from
+
+
+@dataclass(eq=False)
+class Crossing:
+    """Some inputs on their way through some blocks, and back."""
+
+    span: Span
+    inputs: Inputs
+    lora: Lora | None
+    blocks: Blocks
+    learns: bool  # the adapter's gradient is wanted
+    _trail: list[tuple[Blocks, torch.Tensor | _Graph]] = field(default_factory=list)  # each block's graph, or input
+
+    def forward(self, graphs: int) -> Work:
+        """It keeps the activations of the last `graphs` blocks. Going back computes each of the others again."""
+        hidden = self.inputs.hidden
+        for block in self.blocks.split(len(self.blocks)):
+            yield
+            if self.blocks.end - block.start <= graphs:
+                self._trail.append((block, graph := self._record(block, hidden)))
+                hidden = graph[0]
+            else:
+                self._trail.append((block, hidden))
+                with torch.no_grad():
+                    hidden = self.span.run_uncached(self.inputs.for_part(block, self.blocks, hidden), self.lora, block)
+        return {"hidden": hidden.detach().to("cpu", self.inputs.hidden.dtype)}
+
+    def backward(self, gradient: torch.Tensor, graphs: int) -> Work:
+        """The gradients of the inputs and the adapter. It goes forward first, unless it has already."""
+        if not self._trail:
+            yield from self.forward(graphs)
+        found = dict[str, list[torch.Tensor]]()
+        while self._trail:
+            yield
+            block, kept = self._trail.pop()
+            output, leaves = self._record(block, kept) if isinstance(kept, torch.Tensor) else kept
+            results = torch.autograd.grad(output, list(leaves.values()), gradient.to(output), materialize_grads=True)
+            gradient = results[0]
+            for name, result in zip(list(leaves)[1:], results[1:], strict=True):
+                found.setdefault(name, []).insert(0, result.cpu())
+        others = {name: torch.cat(each) for name, each in found.items()}
+        return {"hidden": gradient.to("cpu", self.inputs.hidden.dtype)} | others
+
+    def _record(self, block: Blocks, hidden: torch.Tensor) -> _Graph:
+        own, part = self.inputs.for_part(block, self.blocks, hidden), self.lora and self.lora.within(block)
+        given = {"hidden": hidden, "prompts": own.prompts, "adapter": part.weights if part and self.learns else None}
+        leaves = {name: _leaf(tensor) for name, tensor in given.items() if tensor is not None}
+        own = replace(own, hidden=leaves["hidden"], prompts=leaves.get("prompts"))
+        part = part and replace(part, weights=leaves.get("adapter", part.weights))
+        with torch.enable_grad():
+            return self.span.run_uncached(own, part, block), leaves
+
+
+def _leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()

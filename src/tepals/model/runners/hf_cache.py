@@ -1,0 +1,126 @@
+"""Runs one session at a time, on transformers' own cache, for families whose attention or state cannot be paged."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch.utils._pytree import tree_leaves
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import ForgottenError
+from tepals.model.attention.batch import Segment
+from tepals.model.lora.lora import Lora, Mix
+from tepals.model.runners.hf_paged import StockBlocks
+from tepals.model.states.inputs import Inputs
+
+
+@dataclass
+class _Past:
+    cache: Any
+    mask: torch.Tensor  # [rows, tokens so far]
+
+
+def run_alone(
+    stack: StockBlocks, segment: Segment, blocks: Blocks, device: torch.device, dtype: torch.dtype, stepwise: bool
+) -> torch.Tensor:
+    # If the pass fails, the session is left with no past, instead of one that is half advanced.
+    past = _rewound(segment.memory.pop("past", None), segment, blocks, device)
+    inputs, outputs = segment.inputs, []
+    size = 1 if stepwise and past.cache is not None else inputs.length
+    for start in range(0, inputs.length, size):
+        outputs.append(_advance(stack, past, inputs.between(start, start + size), segment.lora, blocks, device, dtype))
+    segment.memory["past"] = past
+    return torch.cat(outputs, 1)
+
+
+def run_uncached(
+    stack: StockBlocks, segment: Segment, blocks: Blocks, device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    past = _rewound(None, segment, blocks, device)
+    return _advance(stack, past, segment.inputs, segment.lora, blocks, device, dtype, use_cache=False)
+
+
+def state_bytes(stack: StockBlocks, blocks: Blocks, device: torch.device, dtype: torch.dtype) -> int:
+    """What a row holds after one token. In a recurrent block that is all that it ever holds."""
+    segment = Segment(Inputs(torch.ones(1, 1, stack.decoder.config.hidden_size)), 0, [[0]])
+    run_alone(stack, segment, blocks, device, dtype, stepwise=False)
+    leaves = tree_leaves([vars(layer) for layer in segment.memory["past"].cache.layers])
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def _rewound(past: _Past | None, segment: Segment, blocks: Blocks, device: torch.device) -> _Past:
+    if segment.position == 0:
+        return _Past(None, torch.ones(segment.inputs.rows, 0, dtype=torch.long, device=device))
+    if past is None:
+        raise ForgottenError("its cache was lost")
+    if extra := past.mask.shape[1] - segment.position:
+        layers = past.cache.layers[blocks.start : blocks.end]
+        if any(type(layer) is not DynamicLayer for layer in layers):
+            raise ForgottenError("a sliding or recurrent cache cannot go back")
+        for layer in layers:
+            layer.crop(-extra)
+        past.mask = past.mask[:, : segment.position]
+    if segment.order is not None:
+        order = torch.tensor(segment.order, device=device)
+        past.cache.reorder_cache(order)
+        past.mask = past.mask[order]
+    return past
+
+
+def _advance(
+    stack: StockBlocks,
+    past: _Past,
+    inputs: Inputs,
+    lora: Lora | None,
+    blocks: Blocks,
+    device: torch.device,
+    dtype: torch.dtype,
+    use_cache: bool = True,
+) -> torch.Tensor:
+    def prompted(hidden: torch.Tensor, nth: int) -> torch.Tensor:
+        if inputs.prompts is not None:
+            hidden = hidden.clone()
+            hidden[:, : inputs.prompts.shape[2]] += inputs.prompts[nth].to(hidden)
+        # Recurrent layers blank out padding, but take it that a lone token is never padding.
+        return hidden * inputs.mask[..., None].to(hidden) if inputs.length == 1 and inputs.mask is not None else hidden
+
+    position = past.mask.shape[1]
+    if past.cache is not None:
+        _answer_for_absent_layers(past.cache, blocks, position)
+    past.mask = torch.cat([past.mask, inputs.attended().to(past.mask)], 1)
+    far = None if inputs.far is None else inputs.far.bool().to(device)
+    given = inputs.hidden.to(dtype).to(device), blocks, inputs.positions(position).to(device), far, prompted
+    mix = Mix.of([(lora, inputs.rows * inputs.length)])
+    hidden, output = stack.run(*given, mix, attention_mask=past.mask, cache=past.cache, use_cache=use_cache)
+    past.cache = output.cache
+    return hidden
+
+
+def _answer_for_absent_layers(cache: Any, blocks: Blocks, position: int) -> None:
+    """Model code asks one layer, often the first, about them all. In a later span that one is empty."""
+    layers, has_state = cache.layers, type(cache).has_previous_state
+    own: list[Any] = [layer for layer in layers[blocks.start : blocks.end] if isinstance(layer, CacheLayerMixin)]
+    proxy = weakref.proxy(cache)  # a cycle would keep its memory after the session has ended
+
+    def get_seq_length(layer_idx: int = 0) -> int:
+        is_own = layer_idx in blocks.indices and layers[layer_idx] in own and layer_idx > 0
+        return int(layers[layer_idx].get_seq_length()) if is_own else position
+
+    def get_mask_sizes(query_length: int, layer_idx: int) -> tuple[int, int]:
+        if layer_idx in blocks.indices and layers[layer_idx] in own:
+            return cast(tuple[int, int], layers[layer_idx].get_mask_sizes(query_length))
+        sliding = getattr(layers[layer_idx], "is_sliding", False) if layer_idx < len(layers) else False
+        alike = (layer.get_mask_sizes(query_length) for layer in own if layer.is_sliding == sliding)
+        return next(alike, (position + query_length, 0))
+
+    def has_previous_state(layer_idx: int | None = None, *args: Any, **kwargs: Any) -> bool:
+        return layer_idx not in blocks.indices or bool(has_state(proxy, layer_idx, *args, **kwargs))
+
+    vars(cache).update(
+        get_seq_length=get_seq_length,
+        get_query_offset=lambda layer_idx=0: position,
+        get_mask_sizes=get_mask_sizes,
+        has_previous_state=has_previous_state,
+    )

@@ -1,0 +1,153 @@
+"""A span as transformers' own layers, run by the decoder's own forward. This is how every family works."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from tepals.core.blocks import Blocks
+from tepals.model.attention.batch import PackedBatch
+from tepals.model.attention.sdpa import PACKED_ATTENTION, attending_by
+from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.partial_load import load_pruned
+from tepals.model.families.introspect import (
+    as_result,
+    find_layers,
+    labels_of,
+    language_model_class,
+    parent_of,
+    stand_ins,
+    with_layers,
+)
+from tepals.model.families.traits import Family, short_rope_limit
+from tepals.model.lora.lora import Mix
+
+Prompter = Callable[[torch.Tensor, int], torch.Tensor]  # adds the prompts for a pass's nth block
+
+
+class Absent(nn.Module):
+    """Stands in for a part that someone else holds. What it returns broadcasts with anything, and is never used."""
+
+    weight = torch.empty(0, 0)
+
+    def forward(self, given: Any = None, *_: Any, inputs_embeds: Any = None, **__: Any) -> torch.Tensor:
+        given = given if inputs_embeds is None else inputs_embeds
+        return given if isinstance(given, torch.Tensor) and given.ndim == 3 else torch.zeros(())
+
+
+def _weighty_siblings(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
+    """Every part with weights that is not on the way to the blocks."""
+    for step in path.split("."):
+        for name, part in list(model._modules.items()):
+            if name != step and part is not None and any(True for _ in part.parameters()):
+                yield model, name
+        model = getattr(model, step)
+
+
+class StockBlocks(nn.Module):
+    def __init__(self, model: Any, path: str, span: Blocks, family: Family) -> None:
+        """Takes the span's layers, and a copy of their decoder that has no weights of its own."""
+        super().__init__()
+        layers, self._name, self._family = model.get_submodule(path), path.rpartition(".")[2], family
+        self._labels = labels_of(layers)
+        self.held = nn.ModuleDict({str(block): layers[block] for block in span.indices})
+        self.decoder = decoder = copy.copy(parent_of(model, path))
+        decoder._modules = decoder._modules | {name: Absent() for _, name in _weighty_siblings(decoder, self._name)}
+        decoder._modules[self._name] = nn.ModuleList()
+        self._takes_positions = "position_ids" in inspect.signature(decoder.forward).parameters
+        self._plain_attention = decoder.config._attn_implementation
+        self._use_own_attention()
+
+    @classmethod
+    def load(
+        cls, checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, span: Blocks, dtype: torch.dtype
+    ) -> "StockBlocks":
+        stock, paths = language_model_class(config), []
+
+        def prune(model: Any, config: PreTrainedConfig) -> None:
+            stock.__init__(model, config)
+            paths.append(find_layers(model))
+            for parent, name in _weighty_siblings(model, paths[0]):
+                setattr(parent, name, Absent())
+            layers = model.get_submodule(paths[0])
+            for block, labels in enumerate(labels_of(layers)):
+                if block not in span.indices:
+                    layers[block] = Absent()
+                    vars(layers[block]).update(labels)
+            for part in model.modules():
+                vars(part).get("all_tied_weights_keys", {}).clear()
+
+        pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
+        model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block in span.indices)
+        return cls(model, paths[0], span, family)
+
+    def use_plain_attention(self) -> None:
+        self.decoder.config._attn_implementation = self._plain_attention
+
+    def _use_own_attention(self) -> None:
+        if self._family.cache == "paged":
+            self.decoder.config._attn_implementation = PACKED_ATTENTION
+
+    def reference(self, hidden: torch.Tensor, blocks: Blocks) -> torch.Tensor:
+        """Whole sequences through transformers' own attention, with no cache: what faster paths are checked against."""
+        self.use_plain_attention()
+        mask = torch.ones(hidden.shape[:2], dtype=torch.long, device=hidden.device)
+        try:
+            return self.run(hidden, blocks, mask.cumsum(1) - 1, None, attention_mask=mask, use_cache=False)[0]
+        finally:
+            self._use_own_attention()
+
+    def forward(self, batch: PackedBatch, blocks: Blocks) -> torch.Tensor:
+        with attending_by(batch):
+            given = batch.hidden[None], blocks, batch.position_ids, batch.far(), batch.prompted, batch.mix
+            return self.run(*given, cache=batch, use_cache=True)[0][0]
+
+    def run(
+        self,
+        hidden: torch.Tensor,
+        blocks: Blocks,
+        position_ids: torch.Tensor,
+        far: torch.Tensor | None,
+        prompted: Prompter = lambda hidden, _: hidden,
+        mix: Mix | None = None,
+        **arguments: Any,
+    ) -> tuple[torch.Tensor, Any]:
+        """The decoder prepares each layer's arguments, but the states pass from layer to layer behind its back.
+
+        So whatever it does to embeddings before the first layer, or to the result after the last, needs no undoing.
+        Returns the states, and the decoder's own output.
+        """
+        results = self._family.results
+
+        def run_layer(block: int, passed: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            nonlocal hidden
+            if blocks.start <= block < blocks.end:
+                layer = self.held[str(block)]
+                with nullcontext() if mix is None else mix.hooked(block, layer):
+                    output = layer(prompted(hidden, block - blocks.start), *args, **kwargs)
+                hidden = output[0] if results else output
+            return as_result(passed, results)
+
+        twin = with_layers(self.decoder, self._name, stand_ins(run_layer, self._labels))
+        if limit := short_rope_limit(self.decoder.config):
+            vars(twin)["rotary_emb"] = partial(_longrope, self.decoder.rotary_emb, limit, far)
+        if self._takes_positions:
+            arguments["position_ids"] = position_ids
+        output = twin.forward(inputs_embeds=hidden.detach().clone(), **arguments)  # some decoders add to it in place
+        return hidden, output
+
+
+def _longrope(
+    stock: nn.Module, limit: int, far: torch.Tensor | None, hidden: torch.Tensor, position_ids: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The stock module goes by the furthest position in a pass. Here each token goes by that of its own call."""
+    far = position_ids >= limit if far is None else far | (position_ids >= limit)
+    near_tables = stock(hidden, position_ids.clamp(max=limit - 1))
+    far_tables = stock(hidden, nn.functional.pad(position_ids, (0, 1), value=limit))
+    return tuple(torch.where(far[..., None], a[:, :-1], b) for a, b in zip(far_tables, near_tables, strict=True))

@@ -1,0 +1,144 @@
+"""What a step feeds to blocks, and the checks that both the client and the server make on it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from transformers import PreTrainedConfig
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.frames import RawTensor
+from tepals.core.limits import MAX_ROWS
+from tepals.model.states.codec import decode, encode, small_bytes
+from tepals.model.states.compression import compress, expand
+
+TOKEN_MARKS = ("mask", "position_ids", "far")  # they are the same for every block
+_NAMES = ("hidden", "prompts", *TOKEN_MARKS)
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Both quick tests can also fail for values that are merely huge, so a failure is checked again."""
+    if tensor.dtype == torch.float32 and (data := small_bytes(tensor)) is not None:
+        exponents = data[3::4]  # the sign, and all but the last bit of the exponent
+        return (0x7F not in exponents and 0xFF not in exponents) or bool(tensor.isfinite().all())
+    return math.isfinite(tensor.detach().sum(dtype=torch.float32)) or bool(tensor.isfinite().all())
+
+
+@dataclass(frozen=True)
+class Inputs:
+    hidden: torch.Tensor  # [rows, length, hidden size]
+    mask: torch.Tensor | None = None  # [rows, length], 0 for padding
+    position_ids: torch.Tensor | None = None  # [rows, length]; by default, the positions in the session
+    prompts: torch.Tensor | None = None  # [blocks, rows or 1, prefix, hidden size], added before each block
+    far: torch.Tensor | None = None  # [rows, length], 1 if the token's call reached past longrope's short range
+
+    @property
+    def rows(self) -> int:
+        return self.hidden.shape[0]
+
+    @property
+    def length(self) -> int:
+        return self.hidden.shape[1]
+
+    @classmethod
+    def decode(cls, tensors: Mapping[str, RawTensor]) -> "Inputs":
+        return cls(expand(tensors), **{name: decode(tensors[name]) for name in _NAMES[1:] if name in tensors})
+
+    def encode(self, compression: str | None = None) -> dict[str, RawTensor]:
+        others = {name: encode(tensor) for name in _NAMES[1:] if (tensor := getattr(self, name)) is not None}
+        return compress(self.hidden, compression) | others
+
+    def attended(self) -> torch.Tensor:
+        """[rows, length]: False for padding."""
+        return torch.ones(self.rows, self.length, dtype=torch.bool) if self.mask is None else self.mask != 0
+
+    def is_far(self) -> torch.Tensor:
+        return torch.zeros(self.rows, self.length, dtype=torch.bool) if self.far is None else self.far != 0
+
+    def positions(self, start: int) -> torch.Tensor:
+        """[rows, length], for a step at position `start`."""
+        if self.position_ids is not None:
+            return self.position_ids
+        return torch.arange(start, start + self.length).expand(self.rows, -1)
+
+    def reaching(self, end: int, limit: int | None) -> "Inputs":
+        """As a part of a call whose positions stop before `end`, in a model whose short range has this `limit`."""
+        return (
+            replace(self, far=torch.ones(self.rows, self.length, dtype=torch.uint8)) if limit and end > limit else self
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for name in _NAMES if (tensor := getattr(self, name)) is not None)
+
+    def between(self, start: int, end: int) -> "Inputs":
+        """Positions `start:end` of the step."""
+        if start == 0 and end >= self.length:
+            return self
+        return Inputs(
+            self.hidden[:, start:end],
+            None if self.mask is None else self.mask[:, start:end],
+            None if self.position_ids is None else self.position_ids[:, start:end],
+            None if self.prompts is None or start >= self.prompts.shape[2] else self.prompts[:, :, start:end],
+            None if self.far is None else self.far[:, start:end],
+        )
+
+    def select(self, rows: torch.Tensor) -> "Inputs":
+        return Inputs(
+            self.hidden[rows],
+            None if self.mask is None else self.mask[rows],
+            None if self.position_ids is None else self.position_ids[rows],
+            self.prompts if self.prompts is None or self.prompts.shape[1] == 1 else self.prompts[:, rows],
+            None if self.far is None else self.far[rows],
+        )
+
+    def for_part(self, part: Blocks, whole: Blocks, hidden: torch.Tensor) -> "Inputs":
+        """What the blocks `part` of `whole` are fed, when `hidden` reaches them."""
+        prompts = None if self.prompts is None else self.prompts[part.start - whole.start : part.end - whole.start]
+        return replace(self, hidden=hidden, prompts=prompts)
+
+    def check(self, config: PreTrainedConfig, blocks: Blocks, position: int, max_rows: float = MAX_ROWS) -> None:
+        hidden, size = self.hidden, config.hidden_size
+        if hidden.ndim != 3 or hidden.shape[2] != size or not hidden.is_floating_point():
+            raise InvalidRequestError(
+                f"Hidden states must be floats of shape [batch, length, {size}] (the model's hidden size), "
+                f"not {hidden.dtype} of shape {list(hidden.shape)}"
+            )
+        if not 0 < self.rows <= max_rows:
+            raise InvalidRequestError(f"A batch has {self.rows} rows, but a session holds from 1 to {MAX_ROWS}")
+        for name, tensor, dtype in (
+            ("mask", self.mask, torch.uint8),
+            ("position_ids", self.position_ids, torch.int64),
+            ("far", self.far, torch.uint8),
+        ):
+            if tensor is not None and (tensor.shape != hidden.shape[:2] or tensor.dtype != dtype):
+                raise InvalidRequestError(
+                    f"The {name} must be {dtype} of shape {list(hidden.shape[:2])}, "
+                    f"not {tensor.dtype} of shape {list(tensor.shape)}"
+                )
+        check_positions(config, position + self.length, self.position_ids)
+        if (prompts := self.prompts) is not None and not (
+            prompts.ndim == 4
+            and prompts.is_floating_point()
+            and (prompts.shape[0], prompts.shape[3]) == (len(blocks), size)
+            and prompts.shape[1] in (1, self.rows)
+            and prompts.shape[2] <= self.length
+        ):
+            raise InvalidRequestError(
+                f"Prompts must be floats of shape [{len(blocks)}, {self.rows} or 1, at most {self.length}, {size}], "
+                f"not {prompts.dtype} of shape {list(prompts.shape)}"
+            )
+        if not is_finite(hidden) or (prompts is not None and not is_finite(prompts)):
+            raise InvalidRequestError(f"The input holds NaN or infinity, as {hidden.dtype}")
+
+
+def check_positions(config: PreTrainedConfig, end: int, position_ids: torch.Tensor | None = None) -> None:
+    limit = config.max_position_embeddings
+    if end > limit:
+        raise InvalidRequestError(f"Maximum length exceeded: {end} tokens, but the model's limit is {limit}")
+    if position_ids is not None and position_ids.numel():
+        low, high = map(int, position_ids.aminmax())
+        if low < 0 or high >= limit:
+            raise InvalidRequestError(f"position_ids run from {low} to {high}, but the model has 0 to {limit - 1}")

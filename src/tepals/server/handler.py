@@ -1,0 +1,135 @@
+"""Where peers come in: takes their links, and hands each frame to the sessions, the passes or the adapters."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+from transformers import PreTrainedConfig
+
+from tepals.core import limits
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.frames import Frame
+from tepals.core.messages import Close, Fault, Lend, Open, Opening, Pass, Refusal, RefusedError, SessionMessage
+from tepals.core.scheduler import Scheduler
+from tepals.model.lora.lora import Lora
+from tepals.model.span import Span
+from tepals.net.link import Link
+from tepals.server.adapters import Adapters
+from tepals.server.backlog import Backlog
+from tepals.server.config import ServerConfig
+from tepals.server.neighbours import Neighbours
+from tepals.server.sessions import Request, Sessions
+from tepals.server.training import Passes
+
+CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the interpreter
+
+
+class Door:
+    def __init__(
+        self,
+        scheduler: Scheduler[Request],
+        config: PreTrainedConfig,
+        model: str,
+        hosted: Mapping[str, Lora],
+        neighbours: Neighbours,
+        rules: ServerConfig,
+    ) -> None:
+        capped = rules.max_memory is not None
+        queued = limits.CAPPED_QUEUED_BYTES if capped else limits.MAX_TOTAL_QUEUED_BYTES
+        backlog = Backlog(min(limits.MAX_QUEUED_BYTES, queued // 2), queued)
+        self.changed = asyncio.Event()  # there may be work for the worker
+        self.unavailable: str | None = "it is still loading"  # why new work is refused, if it is
+        self.sessions = Sessions(scheduler, config, neighbours, rules, backlog, self.changed)
+        self.passes = Passes(backlog, self.changed, rules)
+        self._adapters = Adapters(config, hosted, limits.CAPPED_LENT_BYTES if capped else limits.MAX_LENT_BYTES)
+        self._model, self._span = model, Blocks(0, 0)
+        self._links: set[Link] = set()
+        self._max_arriving, self._step_timeout = queued, rules.step_timeout
+
+    @property
+    def tokens_served(self) -> int:
+        return self.sessions.tokens_served + self.passes.tokens_served
+
+    async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
+        link.max_idle = max(limits.MAX_IDLE_SECONDS, self._step_timeout)
+        peers_links = sum(other.peer == peer for other in self._links)
+        if len(self._links) >= limits.MAX_LINKS or peers_links >= limits.MAX_LINKS_PER_PEER:
+            link.close("the server has too many links")
+            return
+        self._links.add(link)
+        try:
+            await link.run(lambda frame: self._on_frame(link, frame), self._shed_arrivals)
+        finally:
+            self._links.discard(link)
+            self.sessions.drop(link)
+            self.passes.drop(link)
+
+    def admit(self, span: Span) -> None:
+        self._span, self.unavailable = span.settings.blocks, None
+        self._adapters.place(self._span)
+        self.passes.admit(span)
+
+    async def drain(self, timeout: float) -> None:
+        """Serves the work that it has until that moves, ends or falls idle, or the time is up."""
+        self.unavailable, deadline = "it is giving up these blocks", time.monotonic() + timeout
+        self.sessions.ask_to_leave()
+        while time.monotonic() < deadline and (self.passes.current() or not self.sessions.are_idle()):
+            await asyncio.sleep(0.05)
+        self.refuse_all(self.unavailable)
+
+    def refuse_all(self, reason: str) -> None:
+        self.sessions.refuse_all(Fault.FAILED, reason)
+        self.passes.refuse_all(Fault.FAILED, reason)
+
+    def shut(self) -> None:
+        self.unavailable = "it is stopping"
+        for link in self._links:
+            link.close("the server is stopping")
+
+    def _shed_arrivals(self) -> None:
+        """Frames that have arrived in part share a budget. Past it, the peer that holds most of it loses a link."""
+        arriving = Counter[str]()
+        for link in self._links:
+            arriving[link.peer] += link.arriving_bytes
+        if arriving.total() > self._max_arriving:
+            worst = max(self._links, key=lambda link: (arriving[link.peer], link.arriving_bytes))
+            worst.close(f"the server has room for {self._max_arriving >> 20} MiB of frames that are on their way")
+
+    def _on_frame(self, link: Link, frame: Frame) -> None:
+        if not isinstance(message := frame.message, SessionMessage):
+            return
+        try:
+            match message:
+                case Lend():
+                    self._adapters.take(link.peer, message, frame.tensors, self._let_adapters_go)
+                case Open():
+                    self._check_served(message)
+                    self.sessions.open(link, message, self._adapters.find(link.peer, message.adapter))
+                case Pass():
+                    self._check_served(message)
+                    lora = self._adapters.find(link.peer, message.adapter)
+                    self.passes.submit(
+                        link, message, frame.tensors, lora, not self._adapters.is_hosted(message.adapter)
+                    )
+                case _:
+                    if isinstance(message, Close):
+                        self.passes.drop(link, message.session)
+                    self.sessions.on_message(link, message, frame.tensors)
+        except RefusedError as refusal:
+            link.send(Refusal(message.session, refusal.fault, refusal.reason))
+        except InvalidRequestError as error:
+            link.send(Refusal(message.session, Fault.INVALID, str(error)))
+
+    def _let_adapters_go(self) -> None:
+        """What is kept only in case it is wanted again must not keep a new adapter out."""
+        self.sessions.end_parked_with_adapters()
+        self.passes.forget_kept()
+
+    def _check_served(self, request: Opening) -> None:
+        if self.unavailable is not None:
+            raise RefusedError(Fault.FAILED, self.unavailable)
+        if request.model != self._model or not self._span.holds(Blocks(request.start, request.end)):
+            raise RefusedError(Fault.FAILED, f"it holds blocks {self._span} of model {self._model}")
