@@ -15,7 +15,7 @@ from tests.models import SMOL, assert_close, local_model
 from tests.swarm import Swarm
 from tests.training import share_lora
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture(scope="module")
