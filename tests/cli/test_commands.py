@@ -54,7 +54,7 @@ def test_flags_take_dashes_or_underscores():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_w9_a_mistake_gets_one_line_and_no_announcement(swarm, llama, flags, cause):
+def test_a_mistake_gets_one_line_and_no_announcement(swarm, llama, flags, cause):
     server = swarm.launch(llama, "0:8", *flags)
     assert server.exit_code() in (1, 2)
     (complaint,) = [line for line in server.log.splitlines() if " INFO " not in line]
@@ -69,7 +69,7 @@ def test_a_missing_model_or_swarm_is_named(swarm, words, cause):
     assert server.exit_code() == 1 and cause in server.log and len(server.log.splitlines()) == 1
 
 
-def test_w9_a_busy_port_or_identity_is_named(swarm, llama):
+def test_a_busy_port_or_identity_is_named(swarm, llama):
     port = swarm.address.split("/")[4]
     (key,) = swarm.folder.glob("machine0/**/*.key")
     for flags, cause in [(["--port", port], "already in use"), (["--identity_path", key], "Another process is using")]:

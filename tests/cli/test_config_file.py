@@ -33,7 +33,7 @@ def parse(*words):
 
 
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
-def test_w11_a_config_file_is_the_same_as_its_flags(tmp_path, content):
+def test_a_config_file_is_the_same_as_its_flags(tmp_path, content):
     (path := tmp_path / "config.yml").write_bytes(content)
     assert parse("-c", path) == parse(*FLAGS)
     assert parse("other", "--port", "7", "-c", path) == parse(*FLAGS) | {"model": "other", "port": 7}

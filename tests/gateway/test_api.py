@@ -98,12 +98,12 @@ def test_streamed_choices_equal_whole_ones(tiny, seed, stop, broken_bytes):
         assert [part.finish_reason for part in own] == [*[None] * (len(own) - 1), choice.finish_reason]
 
 
-def test_g2_a_stop_string_ends_the_answer_before_itself(real):
+def test_a_stop_string_ends_the_answer_before_itself(real):
     answer = real.api.completions.create(model="m", prompt="1 ### 2 ### 3 ###", stop="###", temperature=0)
     assert (answer.choices[0].text, answer.choices[0].finish_reason) == (" 4 ", "stop")
 
 
-def test_g1_characters_stream_whole_and_their_bytes_are_in_the_logprobs(real):
+def test_characters_stream_whole_and_their_bytes_are_in_the_logprobs(real):
     form = {"type": "json_schema", "json_schema": {"name": "cat", "schema": {"const": "猫🙂"}}}
     chunks = real.api.chat.completions.create(
         model="m", messages=HELLO, response_format=form, stream=True, logprobs=True, top_logprobs=3
@@ -132,7 +132,7 @@ def test_echo_scores_a_prompt_as_harnesses_need(tiny, babbler, tokenizer):
         assert all(map(text.startswith, scored.tokens[: len(ids)], scored.text_offset))
 
 
-def test_f5_special_and_padding_ids_are_harmless(tiny, tokenizer):
+def test_special_and_padding_ids_are_harmless(tiny, tokenizer):
     bias = {"1": 100, str(len(tokenizer) + 3): 100}
     messages = [{"role": "user", "content": "请用中文回答"}]
     answer = tiny.api.chat.completions.create(
@@ -152,7 +152,7 @@ def test_even_a_random_model_is_held_to_a_schema(tiny):
     assert len({choice.message.parsed.model_dump_json() for choice in answer.choices}) > 1
 
 
-def test_g3_a_tool_call_comes_back_structured_and_its_result_is_used(real):
+def test_a_tool_call_comes_back_structured_and_its_result_is_used(real):
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     asked = {"model": "m", "tools": [openai.pydantic_function_tool(Weather)], "temperature": 0}
     forced = asked | {"messages": messages, "tool_choice": "required", "parallel_tool_calls": False, "stop": "\n"}

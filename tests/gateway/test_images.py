@@ -139,7 +139,7 @@ def test_16_bit_grey_keeps_its_shades():
     assert read_image(data_url(Image.new("I;16", (2, 2), 100 * 257)), (), 0).getpixel((0, 0)) == (100, 100, 100)
 
 
-def test_f3_f5_tekken_with_an_image_a_chinese_prompt_and_a_seed_on_two_shards(small):
+def test_tekken_with_an_image_a_chinese_prompt_and_a_seed_on_two_shards(small):
     messages = asking(data_url(picture()))
     inputs = small.tokenizer.apply_chat_template(messages, return_tensors="pt")
     inputs["pixel_values"] = inputs["pixel_values"].float()
@@ -158,7 +158,7 @@ def test_f3_f5_tekken_with_an_image_a_chinese_prompt_and_a_seed_on_two_shards(sm
     assert "".join([*map(detokenizer.push, tokens), detokenizer.flush()]) == "猫🙂"
 
 
-def test_f3_tekken_makes_tool_calls_and_takes_their_results(small):
+def test_tekken_makes_tool_calls_and_takes_their_results(small):
     schema = {
         "type": "object",
         "properties": {"city": {"const": "東京"}},

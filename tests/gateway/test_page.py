@@ -97,7 +97,7 @@ def test_markdown_is_drawn(gateway, page):
     assert page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass"
 
 
-def test_g7_an_answer_cannot_run_fetch_or_overflow_anything(gateway, page):
+def test_an_answer_cannot_run_fetch_or_overflow_anything(gateway, page):
     text = f"{HOSTILE}<script>alert(1)</script> [x](javascript:alert(1)) ![i](https://x.example/i.png)\n\n"
     prose = show_answer(page, gateway, text + ">" * 5000 + "\n\n" + "- " * 3000 + "x\n\n" + "**[" * 2000)
     expect(prose).to_contain_text("<script>alert(1)</script> [x](javascript:alert(1))")

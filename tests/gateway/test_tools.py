@@ -52,7 +52,7 @@ def tokens_and_bytes(special):
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
-def test_g3_calls_are_read_from_special_tokens_or_characters(name):
+def test_calls_are_read_from_special_tokens_or_characters(name):
     tokenizer, _ = tokens_and_bytes(special=True)
     pieces = map(Detokenizer(tokenizer, spelled=FORMATS[name].marks).push, tokenizer.encode(WRITTEN[name]))
     assert read(name, pieces) == read(name, WRITTEN[name]) == read(name, [" \n" + WRITTEN[name]]) == ("", CALLS)

@@ -38,7 +38,7 @@ def state_when(monitor, **counts):
     return wait_until(look, f"servers that are {counts}")
 
 
-def test_g6_a_private_swarms_folder_model_is_listed_through_petals_api(swarm, llama, tmp_path):
+def test_a_private_swarms_folder_model_is_listed_through_petals_api(swarm, llama, tmp_path):
     key = ["--swarm_key_path", tmp_path / "secret.key"]
     swarm.address = swarm.command("bootstrap", "--private", *key, *LOOPBACK, machine="b").address
     first, _ = swarm.serve(llama, "0:4", "4:8", flags=[*key, "--public_name", "Ada"])
@@ -80,7 +80,7 @@ def test_the_reachability_check_takes_only_a_peer_id_and_is_limited(swarm):
     assert 0 < int(answers[-1].headers["Retry-After"]) <= 60
 
 
-def test_w5_w6_joining_restarting_freezing_and_draining_all_show(swarm, llama, tmp_path):
+def test_joining_restarting_freezing_and_draining_all_show(swarm, llama, tmp_path):
     (gate := tmp_path / "gate").touch()
     monitor = swarm.site("monitor", *EAGER)
     (first,) = swarm.serve(llama, "0:4", flags=["--drain_timeout", "600"])

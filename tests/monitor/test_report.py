@@ -96,7 +96,7 @@ def test_no_address_is_shown_whoever_wrote_it():
     assert state.reachability_issues[0].err == "Its machine refuses the connection"
 
 
-def test_g7_a_name_stays_text_in_metrics_and_terminals(capsys):
+def test_a_name_stays_text_in_metrics_and_terminals(capsys):
     name = HOSTILE + '\\"} 1 [bold]'
     state = state_of(seen("a", 0, 8, public_name=name, model_name=name))
     families = {family.name: family for family in text_string_to_metric_families(metrics.render(state).decode())}

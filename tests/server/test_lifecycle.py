@@ -75,7 +75,7 @@ def test_a_redundant_server_closes_a_gap_and_then_the_swarm_stays_still(swarm, l
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_s3_a_server_drains_and_the_client_moves_with_no_failure(swarm, llama, local, number):
+def test_a_server_drains_and_the_client_moves_with_no_failure(swarm, llama, local, number):
     _, leaver = swarm.serve(llama, "0:4", "4:8", flags=["--drain_timeout", "600"])
     remote = swarm.client(llama, max_retries=0)
     with remote.inference_session() as session:
@@ -89,7 +89,7 @@ def test_s3_a_server_drains_and_the_client_moves_with_no_failure(swarm, llama, l
     assert_same(session.output_ids, local.generate(PROMPT, **exactly(session.output_ids.shape[1] - 8)))
 
 
-def test_s3_in_a_terminal_a_sole_holder_serves_on_until_a_second_ctrl_c(swarm, llama, local, tmp_path):
+def test_in_a_terminal_a_sole_holder_serves_on_until_a_second_ctrl_c(swarm, llama, local, tmp_path):
     need_program("tmux")
 
     def tmux(*words):
@@ -121,7 +121,7 @@ def test_s3_in_a_terminal_a_sole_holder_serves_on_until_a_second_ctrl_c(swarm, l
         tmux("kill-server")
 
 
-def test_w4_the_bootstrap_node_is_away_for_longer_than_a_record_lives(swarm, llama, local):
+def test_the_bootstrap_node_is_away_for_longer_than_a_record_lives(swarm, llama, local):
     flags = ["--host_maddrs", f"/ip4/127.0.0.1/tcp/{free_port()}"]
     bootstrap = swarm.command("bootstrap", *flags, machine="its own")
     swarm.address = bootstrap.address
@@ -135,7 +135,7 @@ def test_w4_the_bootstrap_node_is_away_for_longer_than_a_record_lives(swarm, lla
     assert_exact(swarm.client(llama), local)
 
 
-def test_w5_a_restarted_server_keeps_its_identity_beside_another_on_its_machine(swarm, llama, local):
+def test_a_restarted_server_keeps_its_identity_beside_another_on_its_machine(swarm, llama, local):
     first, second = (swarm.launch(llama, span, machine="shared").started() for span in ("0:4", "4:8"))
     remote, ids = swarm.client(llama), {first.id, second.id}
     for _ in range(3):
@@ -147,7 +147,7 @@ def test_w5_a_restarted_server_keeps_its_identity_beside_another_on_its_machine(
     assert len(ids) == 2 and {record.peer for record in manager.connection().view.records(manager.settings())} == ids
 
 
-def test_w6_a_server_that_loads_slowly_is_joining_and_not_routed_to(swarm, llama, local, tmp_path):
+def test_a_server_that_loads_slowly_is_joining_and_not_routed_to(swarm, llama, local, tmp_path):
     (gate := tmp_path / "gate").touch()
     swarm.serve(llama, "0:4")
     slow = swarm.launch(llama, "4:8", sabotage=partial(sabotage.loads_slowly, gate))
@@ -161,7 +161,7 @@ def test_w6_a_server_that_loads_slowly_is_joining_and_not_routed_to(swarm, llama
     assert_exact(remote, local)
 
 
-def test_w7_a_wrong_clock_is_stated_with_its_cure(swarm, llama):
+def test_a_wrong_clock_is_stated_with_its_cure(swarm, llama):
     server = swarm.launch(llama, "0:8", sabotage=partial(sabotage.clock_ahead, 10))
     assert server.exit_code() == 1
     assert re.search(r"clock is \+1[01] s from its own; set both by NTP", server.log.splitlines()[-1])

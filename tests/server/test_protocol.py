@@ -85,7 +85,7 @@ BAD_STEPS = {
 
 
 @pytest.mark.parametrize("cause", BAD_STEPS)
-def test_s7_the_server_checks_each_step_for_itself(exchange, cause):
+def test_the_server_checks_each_step_for_itself(exchange, cause):
     ((reply, _),) = exchange(BAD_STEPS[cause])
     assert isinstance(reply, Refusal) and reply.fault == "invalid" and cause in reply.reason
 

@@ -19,7 +19,7 @@ from tests.swarm import record_of, wait_until
 WIDEST = llama_config().intermediate_size
 
 
-def test_f1_one_route_mixes_three_precisions(swarm, llama):
+def test_one_route_mixes_three_precisions(swarm, llama):
     for span, dtype in {"0:3": "float32", "3:6": "bfloat16", "6:8": "float16"}.items():
         swarm.launch(llama, span, "--torch_dtype", dtype)
     servers = [server.started() for server in swarm.peers[1:]]
@@ -34,7 +34,7 @@ def test_f1_one_route_mixes_three_precisions(swarm, llama):
         assert (logits - expected).norm() / expected.norm() < 0.08
 
 
-def test_f1_a_value_too_large_for_float16_is_noticed_and_routed_around(swarm, llama):
+def test_a_value_too_large_for_float16_is_noticed_and_routed_around(swarm, llama):
     (narrow,) = swarm.serve(llama, "0:8", flags=["--torch_dtype", "float16", "--throughput", "1e9"])
     remote, hidden = swarm.client(llama), states(1, 4)
     hidden[0, 2, 0] = 70000
@@ -46,7 +46,7 @@ def test_f1_a_value_too_large_for_float16_is_noticed_and_routed_around(swarm, ll
     torch.testing.assert_close(remote.model.layers(hidden), local_blocks(llama, hidden), atol=1e-3, rtol=1e-6)
 
 
-def test_f2_an_exception_fails_one_member_of_a_batch_alone(swarm, llama, tmp_path):
+def test_an_exception_fails_one_member_of_a_batch_alone(swarm, llama, tmp_path):
     gate = tmp_path / "gate"
     (server,) = swarm.serve(llama, "0:8", sabotage=partial(sabotage.gated, gate))
     blocks = swarm.client(llama, max_retries=0).model.layers
@@ -67,7 +67,7 @@ def test_f2_an_exception_fails_one_member_of_a_batch_alone(swarm, llama, tmp_pat
 
 
 @pytest.mark.parametrize(("family", "kernels"), [("llama", "auto"), ("llama", "plain"), ("gpt2", "auto")])
-def test_f4_everything_a_block_touches_is_on_its_device(request, swarm, family, kernels):
+def test_everything_a_block_touches_is_on_its_device(request, swarm, family, kernels):
     source = request.getfixturevalue(family)
     flags = ["--device", "sim:0", "--kernels", kernels, "--throughput", "eval"]
     (server,) = swarm.serve(source, "0:8", flags=flags, sabotage=simulated_device.install)
@@ -82,16 +82,14 @@ def test_f4_everything_a_block_touches_is_on_its_device(request, swarm, family, 
 
 
 @pytest.mark.parametrize("misplaced", ["cache", "positions"])
-def test_f4_the_simulated_device_notices_a_misplaced_tensor(swarm, llama, misplaced):
+def test_the_simulated_device_notices_a_misplaced_tensor(swarm, llama, misplaced):
     server = swarm.launch(llama, "0:8", "--device", "sim:0", sabotage=partial(simulated_device.install, misplaced))
     server.wait_for("on both sim:0 and cpu")
     assert "Started" not in server.log
 
 
 @pytest.mark.parametrize("client_chunk", [replay_log.CHUNK_TOKENS, 4000], ids=["chunked by the client", "in one frame"])
-def test_s8_a_long_prompt_is_chunked_while_others_keep_stepping(
-    swarm, llama, local, tmp_path, monkeypatch, client_chunk
-):
+def test_a_long_prompt_is_chunked_while_others_keep_stepping(swarm, llama, local, tmp_path, monkeypatch, client_chunk):
     monkeypatch.setattr(replay_log, "CHUNK_TOKENS", client_chunk)
     flags = ["--attn_cache_tokens", "4096", "--prefill_tokens", "48"]
     (server,) = swarm.serve(llama, "0:8", flags=flags, sabotage=partial(sabotage.gated, tmp_path / "gate"))
@@ -106,7 +104,7 @@ def test_s8_a_long_prompt_is_chunked_while_others_keep_stepping(
     assert any(sizes[0] == 1 < sizes[-1] for sizes in passes), "decode steps share passes with the prompt"
 
 
-def test_s9_64_sessions_share_a_cache_with_room_for_8(swarm, llama):
+def test_64_sessions_share_a_cache_with_room_for_8(swarm, llama):
     length = 40  # three pages
     servers = swarm.serve(llama, "0:4", "4:8", flags=["--attn_cache_tokens", str(8 * 48), "--update_period", "2"])
     clients, together = [swarm.client(llama, max_retries=0) for _ in range(2)], threading.Barrier(64)
@@ -192,7 +190,7 @@ def hold_a_session(model, address):
 
 
 @pytest.mark.parametrize("end", ["killed", "killed with its daemon", "frozen"])
-def test_s10_a_lost_clients_pages_are_freed(swarm, llama, end):
+def test_a_lost_clients_pages_are_freed(swarm, llama, end):
     (server,) = swarm.serve(llama, "0:8", flags=["--attn_cache_tokens", "160", "--update_period", "2"])
     watcher, client = swarm.client(llama), swarm.spawn(hold_a_session, llama, swarm.address)
     client.wait_for("holding")

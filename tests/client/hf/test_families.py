@@ -71,7 +71,7 @@ def test_sliding_and_recurrent_caches_survive_a_long_rewind_and_a_lost_server(sp
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "bloom", "qwen3_next"])
-def test_f4_windows_experts_latents_and_plain_caches_stay_on_their_device(split, family):
+def test_windows_experts_latents_and_plain_caches_stay_on_their_device(split, family):
     config = shallow(family, num_hidden_layers=4)
     remote, local, _ = split(config, ["0:4"], ["--device", "sim:0"], simulated_device.install)
     assert_splits_exactly(remote, local)

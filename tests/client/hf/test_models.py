@@ -90,7 +90,7 @@ def test_generate_works_from_embeddings_a_config_or_nothing(pair):
         assert_same(remote.generate(**options), local.generate(**options))
 
 
-def test_s5_each_row_of_a_padded_batch_equals_its_own_run(pair):
+def test_each_row_of_a_padded_batch_equals_its_own_run(pair):
     remote, local = pair
     ids, mask = left_padded()
     positions = (mask.cumsum(1) - 1).clamp(min=0)
@@ -150,7 +150,7 @@ def test_petals_names_reach_the_parts(remote, local):
     assert tepals.DistributedLlamaForCausalLM is tepals.AutoDistributedModelForCausalLM
 
 
-def test_s11_a_thread_streams_from_a_session_and_a_pipeline_works(remote, local, tokenizer, caplog, monkeypatch):
+def test_a_thread_streams_from_a_session_and_a_pipeline_works(remote, local, tokenizer, caplog, monkeypatch):
     ids = tokens(1, 5)
     expected = tokenizer.decode(local.generate(ids, **exactly(16))[0, 5:]).split()
     text = pipeline("text-generation", model=local, tokenizer=tokenizer)(
@@ -206,7 +206,7 @@ def test_nothing_draws_from_the_global_generator(steady, llama):
         ({}, "exactly one"),
     ],
 )
-def test_s7_bad_input_is_refused_with_its_cause_and_bans_nobody(steady, remote, local, arguments, cause):
+def test_bad_input_is_refused_with_its_cause_and_bans_nobody(steady, remote, local, arguments, cause):
     with pytest.raises(tepals.InvalidRequestError, match=cause):
         remote(**arguments)
     view = remote.remote_blocks.sequence_manager.connection().view

@@ -39,7 +39,7 @@ def sent(monkeypatch):
 
 
 @pytest.mark.parametrize("block", [0, 4])
-def test_s1_a_killed_server_is_replaced_and_never_dialled_again(swarm, llama, local, dials, sent, block):
+def test_a_killed_server_is_replaced_and_never_dialled_again(swarm, llama, local, dials, sent, block):
     swarm.serve(llama, "0:4", "4:8", f"{block}:{block + 4}")
     remote, victims = swarm.client(llama, ban_timeout=0), []
 
@@ -58,7 +58,7 @@ def test_s1_a_killed_server_is_replaced_and_never_dialled_again(swarm, llama, lo
     assert victims[0].id not in dials
 
 
-def test_s1_a_server_is_killed_just_before_a_step_is_sent(swarm, llama, monkeypatch):
+def test_a_server_is_killed_just_before_a_step_is_sent(swarm, llama, monkeypatch):
     swarm.serve(llama, "0:4", "4:8", "4:8")
     hidden, send = states(1, 200), Hop.send
     with swarm.client(llama).inference_session() as session:
@@ -68,7 +68,7 @@ def test_s1_a_server_is_killed_just_before_a_step_is_sent(swarm, llama, monkeypa
         assert_close(session.step(hidden[:, 5:]), local_blocks(llama, hidden)[:, 5:])
 
 
-def test_s1_beams_of_a_padded_batch_survive_two_losses(swarm, llama, local):
+def test_beams_of_a_padded_batch_survive_two_losses(swarm, llama, local):
     first, second, *_ = swarm.serve(llama, "0:4", "4:8")
     remote = swarm.client(llama)
     ids, mask = tokens(2, 9), torch.tensor([[0] * 6 + [1] * 3, [1] * 9])
@@ -105,7 +105,7 @@ def test_a_replacement_is_killed_in_mid_replay(swarm, llama, monkeypatch):
     assert struck
 
 
-def test_s2_with_no_spare_the_blocks_are_named_and_nothing_is_lost(swarm, llama, caplog):
+def test_with_no_spare_the_blocks_are_named_and_nothing_is_lost(swarm, llama, caplog):
     _, second = swarm.serve(llama, "0:4", "4:8")
     remote, hidden = swarm.client(llama, route_timeout=2), states(1, 6)
     with remote.inference_session() as session, ThreadPoolExecutor() as pool:
@@ -123,7 +123,7 @@ def test_s2_with_no_spare_the_blocks_are_named_and_nothing_is_lost(swarm, llama,
         assert_close(waiting.result(), local_blocks(llama, hidden)[:, 5:])
 
 
-def test_s2_the_same_server_returns_in_time(swarm, llama, local, tmp_path):
+def test_the_same_server_returns_in_time(swarm, llama, local, tmp_path):
     flags = ["--identity_path", tmp_path / "b.key"]
     swarm.serve(llama, "0:4")
     (second,) = swarm.serve(llama, "4:8", flags=flags)
@@ -138,7 +138,7 @@ def test_s2_the_same_server_returns_in_time(swarm, llama, local, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["frozen", "frozen with its daemon"])
-def test_s4_a_frozen_server_is_replaced(swarm, llama, local, how):
+def test_a_frozen_server_is_replaced(swarm, llama, local, how):
     swarm.serve(llama, "0:4", "4:8", "4:8")
     remote, victims = swarm.client(llama), []
 
@@ -153,7 +153,7 @@ def test_s4_a_frozen_server_is_replaced(swarm, llama, local, how):
     assert_same(result, local.generate(PROMPT, **exactly(12)))
 
 
-def test_s4_a_slow_server_is_not_taken_for_dead(swarm, llama, tmp_path, sent):
+def test_a_slow_server_is_not_taken_for_dead(swarm, llama, tmp_path, sent):
     switch, hidden = tmp_path / "slow", states(1, 6)
     swarm.serve(llama, "0:4")
     swarm.serve(llama, "4:8", "4:8", sabotage=partial(sabotage.slow, switch, 8))

@@ -33,7 +33,7 @@ def skipped(remote, local, starts, *parts, **options):
     return min(starts), ours.sequences
 
 
-def test_g5_two_chats_that_share_a_system_prompt_both_keep_their_prefix(steady, llama, local, starts):
+def test_two_chats_that_share_a_system_prompt_both_keep_their_prefix(steady, llama, local, starts):
     remote, chats, found = steady.client(llama), [SYSTEM, SYSTEM], []
     for turn in range(6):
         count, chats[turn % 2] = skipped(remote, local, starts, chats[turn % 2], tokens(1, 30, seed=turn))

@@ -7,7 +7,7 @@ import tepals
 from tests.models import HIDDEN, LIMIT, assert_close, assert_same, exactly, local_blocks, local_model, states, tokens
 
 
-def test_f2_steps_that_cross_a_boundary_match_local(remote, llama):
+def test_steps_that_cross_a_boundary_match_local(remote, llama):
     """Pages end at multiples of 16, chunks at 64, passes at 128, and attention groups at each power of two."""
     hidden = states(1, LIMIT)
     expected = local_blocks(llama, hidden)
@@ -103,7 +103,7 @@ def test_the_log_is_safe_from_the_callers_tensors(remote, llama):
         (lambda session: setattr(session, "position", 1.5), "whole number"),
     ],
 )
-def test_s7_a_refused_step_costs_the_session_nothing(remote, llama, misuse, cause):
+def test_a_refused_step_costs_the_session_nothing(remote, llama, misuse, cause):
     hidden = states(2, 10)
     with remote.inference_session(max_length=10) as session:
         session.step(hidden[:, :4])
@@ -116,7 +116,7 @@ def test_s7_a_refused_step_costs_the_session_nothing(remote, llama, misuse, caus
 
 
 @pytest.mark.parametrize("max_length", [10**9, 0, -1])
-def test_s7_an_impossible_max_length_is_refused(remote, max_length):
+def test_an_impossible_max_length_is_refused(remote, max_length):
     with pytest.raises(tepals.InvalidRequestError, match=f"limit of {LIMIT}"):
         remote.inference_session(max_length=max_length)
 
@@ -232,7 +232,7 @@ def test_a_generate_that_raises_leaves_the_conversation_as_it_was(remote, local)
     assert_same(torch.cat([first, second], 1), local.generate(tokens(1, 5), **exactly(8)))
 
 
-def test_s6_a_chat_grows_to_the_models_limit(steady, gpt2):
+def test_a_chat_grows_to_the_models_limit(steady, gpt2):
     remote, local = steady.client(gpt2), local_model(gpt2)
     with remote.inference_session() as session:
         for seed in range(6):

@@ -15,14 +15,14 @@ from tests.models import assert_close, llama_config, save_random, states, tokens
 from tests.swarm import PATIENCE, record_of, wait_until
 
 
-def test_w1_copies_of_a_folder_are_one_model(swarm, llama, local, tmp_path):
+def test_copies_of_a_folder_are_one_model(swarm, llama, local, tmp_path):
     swarm.serve(llama, "0:4")
     swarm.serve(shutil.copytree(llama, tmp_path / "another name"), "4:8")
     remote = swarm.client(shutil.copytree(llama, tmp_path / "a third"))
     assert_close(remote(tokens(1, 9)).logits, local(tokens(1, 9)).logits)
 
 
-def test_w2_other_weights_under_the_same_name_are_never_routed_to(swarm, llama, local, tmp_path):
+def test_other_weights_under_the_same_name_are_never_routed_to(swarm, llama, local, tmp_path):
     genuine = shutil.copytree(llama, tmp_path / "a" / "model")
     impostor = save_random(tmp_path / "b" / "model", llama_config(), seed=1)
     swarm.serve(genuine, "0:4", flags=["--dht_prefix", "shared"])
@@ -34,7 +34,7 @@ def test_w2_other_weights_under_the_same_name_are_never_routed_to(swarm, llama, 
     assert_close(remote(tokens(1, 9)).logits, local(tokens(1, 9)).logits)
 
 
-def test_w3_one_live_peer_is_enough_and_a_closed_one_is_named(steady, swarm, llama, local):
+def test_one_live_peer_is_enough_and_a_closed_one_is_named(steady, swarm, llama, local):
     assert swarm.address
     swarm.bootstrap.kill()
     remote = steady.client(llama, initial_peers=[swarm.address, steady.address])

@@ -40,7 +40,7 @@ def pieces_of(detokenizer, tokens):
 @pytest.mark.parametrize("kind", KINDS)
 @given(st.text(st.sampled_from("ab #\n猫🙂é") | st.characters(codec="utf-8")))
 @example("\U00079000")  # SmolLM2 has no token for its first byte
-def test_g1_streamed_text_is_the_decoded_text_in_whole_characters(kind, text):
+def test_streamed_text_is_the_decoded_text_in_whole_characters(kind, text):
     tokenizer = tokenizer_of(kind)
     tokens = tokenizer("猫🙂a" + text).input_ids  # the letter keeps a token from spanning both parts
     pieces = pieces_of(Detokenizer(tokenizer), tokens)
@@ -50,7 +50,7 @@ def test_g1_streamed_text_is_the_decoded_text_in_whole_characters(kind, text):
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(st.lists(st.integers(0, 300) | st.integers(-(2**70), 2**70)))
-def test_f5_no_id_raises_or_spoils_what_follows(kind, junk):
+def test_no_id_raises_or_spoils_what_follows(kind, junk):
     tokenizer = tokenizer_of(kind)
     tokens = [*junk, *tokenizer.encode("a", add_special_tokens=False), -1, 2, *tokenizer.encode("🙂")]
     text = "".join(pieces_of(Detokenizer(tokenizer), tokens))
@@ -64,14 +64,14 @@ def test_a_continuation_keeps_its_first_space_and_a_wanted_special_token_is_spel
     assert "".join(pieces_of(Detokenizer(tokenizer, continuing=True, spelled=["</s>"]), tokens)) == " ab</s>"
 
 
-def test_g2_a_prompt_has_one_bos():
+def test_a_prompt_has_one_bos():
     tokenizer = tokenizer_of("sentencepiece")
     prompts = text_prompt(tokenizer, "b"), text_prompt(tokenizer, ""), chat_prompt(tokenizer, [{"content": "b"}]).tokens
     assert [(prompt[0], prompt.count(1)) for prompt in prompts] == [(1, 1)] * 3
 
 
 @given(st.lists(st.text("ab#", max_size=5)), st.lists(st.text("ab#", min_size=1, max_size=4), max_size=3))
-def test_g2_text_ends_before_the_first_stop_however_it_is_split(pieces, stops):
+def test_text_ends_before_the_first_stop_however_it_is_split(pieces, stops):
     whole, cutter = "".join(pieces), Cutter(stops)
     prefixes = (whole[:end] for end in range(len(whole) + 1))
     reached = next((prefix for prefix in prefixes if prefix.endswith(tuple(stops))), None)

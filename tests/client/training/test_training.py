@@ -29,7 +29,7 @@ def client(steady, llama):
         model.remote_blocks.sequence_manager.shutdown()
 
 
-def test_s5_gradients_of_inputs_and_lora_match_for_a_padded_batch_of_many_parts(pair):
+def test_gradients_of_inputs_and_lora_match_for_a_padded_batch_of_many_parts(pair):
     remote, local = copy.deepcopy(pair[0]), pair[1]
     ids, mask = tokens(7, 50), left_padded(7, 50, 41)
     assert_same_gradients(remote, local, ids, mask)
@@ -67,7 +67,7 @@ def prompted_logits(remote, source, ids):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_s5_a_deep_prompt_gives_each_padded_row_its_own_logits_gradients_and_tokens(request, steady, family):
+def test_a_deep_prompt_gives_each_padded_row_its_own_logits_gradients_and_tokens(request, steady, family):
     remote = steady.client(source := request.getfixturevalue(family), tuning_mode="deep_ptune", pre_seq_len=3)
     trained = [parameter for parameter in remote.parameters() if parameter.requires_grad]
     assert [list(each.shape) for each in trained] == [[3, HIDDEN], [3, 8 * HIDDEN]]

@@ -48,7 +48,7 @@ def test_a_model_is_its_weights_and_the_settings_that_compute(llama, copy):
     assert len({fingerprint(llama), other_weights, fingerprint(copy)}) == 3
 
 
-def test_w1_a_hub_model_and_a_folder_with_its_files_are_one_model(tmp_path):
+def test_a_hub_model_and_a_folder_with_its_files_are_one_model(tmp_path):
     hub = Checkpoint(SMOL)
     hub.fetch()
     for name in ("config.json", "model.safetensors"):
@@ -93,7 +93,7 @@ def test_an_unusable_checkpoint_is_refused_by_cause(copy, cause):
         load(checkpoint, Blocks(0, 2))
 
 
-def test_f4_libraries_outside_the_tested_range_are_named(monkeypatch):
+def test_libraries_outside_the_tested_range_are_named(monkeypatch):
     assert versions.untested_libraries() == []
     installed = versions.version
     monkeypatch.setattr(versions, "version", lambda name: "9.0" if name == "transformers" else installed(name))

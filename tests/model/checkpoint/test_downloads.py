@@ -109,7 +109,7 @@ def test_the_cap_evicts_our_least_used_files_and_never_anyone_elses(hub, tmp_pat
 
 
 @pytest.mark.parametrize("source", ["folder", "cached"])
-def test_w8_local_weights_are_served_with_no_request(hub, swarm, gpt2, tmp_path, source):
+def test_local_weights_are_served_with_no_request(hub, swarm, gpt2, tmp_path, source):
     if source == "cached":
         Checkpoint(NAME, cache_dir=tmp_path).fetch()
     hub.requests.clear()
@@ -119,7 +119,7 @@ def test_w8_local_weights_are_served_with_no_request(hub, swarm, gpt2, tmp_path,
     assert hub.requests == []
 
 
-def test_w9_a_gated_model_is_refused_before_any_download(hub, swarm, tmp_path):
+def test_a_gated_model_is_refused_before_any_download(hub, swarm, tmp_path):
     server = swarm.launch("gated/model", "0:8", "--cache_dir", tmp_path, sabotage=partial(use_hub, hub.url))
     assert server.exit_code() == 1 and hub.shards_sent() == []
     (line,) = server.log.splitlines()

@@ -86,7 +86,7 @@ def graphed(llama, capture):
     return span
 
 
-def test_f2_steps_at_the_edges_of_buckets_are_exact_whether_captured_or_not(llama):
+def test_steps_at_the_edges_of_buckets_are_exact_whether_captured_or_not(llama):
     span, hidden = graphed(llama, None), states(3, 530)
     expected = local_blocks(llama, hidden, 2, 6)
     step(span, hidden, 0)

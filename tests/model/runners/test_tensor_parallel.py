@@ -12,7 +12,7 @@ from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, save_random, states, tokens
 
 
-def test_f3_two_cpu_shards_serve_exactly(swarm, llama, local):
+def test_two_cpu_shards_serve_exactly(swarm, llama, local):
     (server,) = swarm.serve(llama, "0:8", flags=["--tensor_parallel_devices", "cpu", "cpu", "--throughput", "eval"])
     remote, options = swarm.client(llama), exactly(12, num_beams=2, attention_mask=torch.tensor([[0, 1, 1], [1, 1, 1]]))
     assert_close(remote(tokens(2, 70)).logits, local(tokens(2, 70)).logits)

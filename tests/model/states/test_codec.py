@@ -18,7 +18,7 @@ BITS = {torch.float64: torch.int64, torch.float32: torch.int32, torch.bfloat16: 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("dtype", BITS, ids=str)
-def test_f1_every_float_crosses_the_wire_bit_for_bit(dtype, view):
+def test_every_float_crosses_the_wire_bit_for_bit(dtype, view):
     # Random bits include NaN with payloads, infinities and subnormals.
     noise = torch.randint(0, 256, (64, 1024), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     sent = view(noise.view(dtype))
