@@ -21,7 +21,7 @@ from tepals.net.libp2p import DHTLocalStorage
 from tepals.net.link import Link
 from tepals.server import server
 from tepals.server.adapters import Adapters
-from tepals.server.training import Passes
+from tepals.server.training import TrainingQueue
 
 POISON = 1234.5
 
@@ -74,8 +74,11 @@ def gated(gate):
 
 def logs_passes(seconds=0):
     """Logs each training pass and lent adapter. Each block of a pass takes `seconds` longer."""
-    submit, take, run = Passes.submit, Adapters.take, Span.run_uncached
-    Passes.submit = lambda *args: (submit(*args), _log("backward pass" if "gradient" in args[3] else "forward pass"))
+    submit, take, run = TrainingQueue.submit, Adapters.take, Span.run_uncached
+    TrainingQueue.submit = lambda *args: (
+        submit(*args),
+        _log("backward pass" if "gradient" in args[3] else "forward pass"),
+    )
     Adapters.take = lambda *args: (take(*args), _log("adapter lent"))
     Span.run_uncached = lambda *args: (time.sleep(seconds), run(*args))[1]
 

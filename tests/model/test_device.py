@@ -7,7 +7,7 @@ from tepals.core.blocks import Blocks
 from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
-from tepals.model.runners.backward import Crossing
+from tepals.model.runners.backward import TrainingPass
 from tepals.model.span import SpanSettings, resolve_device
 from tepals.model.states.inputs import Inputs
 from tests.models import local_blocks, states
@@ -43,5 +43,5 @@ def test_steps_and_gradients_are_right_and_the_cache_is_on_the_device(llama, dty
     assert (output - expected).norm() < error * expected.norm()
     assert {keys.device.type for keys, _ in span.pools[0].blocks.values()} == {device.type}
     expected.backward(upstream := states(1, 12, seed=1))
-    gradient = finished(Crossing(span, Inputs(given), None, BLOCKS, learns=False).backward(upstream, 2))["hidden"]
+    gradient = finished(TrainingPass(span, Inputs(given), None, BLOCKS, learns=False).backward(upstream, 2))["hidden"]
     assert (gradient - hidden.grad).norm() < error * hidden.grad.norm()

@@ -64,7 +64,7 @@ def routing(args: argparse.Namespace) -> dict[str, Any]:
 @contextmanager
 def joined(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Completer"]:
     from tepals.client.hf.auto import AutoDistributedModelForCausalLM
-    from tepals.client.speculation.draft_model import load_drafter
+    from tepals.client.speculation.draft_model import load_draft_model
     from tepals.client.speculation.drafting import NO_DRAFTS, Drafting, check_vocabulary
     from tepals.client.text.completion import Completer
     from tepals.client.text.prompts import load_processor, load_tokenizer
@@ -75,7 +75,7 @@ def joined(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Comp
     try:
         tokenizer = load_tokenizer(checkpoint := options.checkpoint(args))
         drafter = (
-            load_drafter(Checkpoint(args.draft, token=args.token, cache_dir=args.cache_dir)) if args.draft else None
+            load_draft_model(Checkpoint(args.draft, token=args.token, cache_dir=args.cache_dir)) if args.draft else None
         )
         if drafter is not None:
             check_vocabulary(drafter, model.config)

@@ -23,7 +23,7 @@ class Claim(NamedTuple):
     waited: float  # for pages, in seconds
 
 
-class Shares:
+class Fairness:
     def __init__(self) -> None:
         self._demoted_until: dict[str, float] = {}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from tepals.core.limits import PAGE_TOKENS
 
-_LEAST_NEAR_TOKENS = 16384
+_LEAST_SLIDING_TOKENS = 16384
 
 PageTable = list[list[int]]  # for each row of a session, its pages in order
 
@@ -15,9 +15,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def near_tokens(cache_tokens: int, window: int) -> int:
+def sliding_tokens(cache_tokens: int, window: int) -> int:
     """The cache of a block that sees only a window. However long sessions grow, it needs no more."""
-    return min(cache_tokens, max(_LEAST_NEAR_TOKENS, 8 * window))
+    return min(cache_tokens, max(_LEAST_SLIDING_TOKENS, 8 * window))
 
 
 class PageLedger:

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import ForgottenError, InvalidRequestError
-from tepals.core.fairness import Claim, Rank, Shares
+from tepals.core.fairness import Claim, Fairness, Rank
 from tepals.core.limits import MAX_STEPS_AHEAD, PAGE_TOKENS
 from tepals.core.pages import PageLedger, PageTable, pages_for
 
@@ -30,7 +30,7 @@ class Job(Generic[Payload]):
     payload: Payload
     rewound: bool = False
     copies: list[tuple[int, int]] | None = None  # None until the job has its pages
-    near_copies: list[tuple[int, int]] = field(default_factory=list)
+    sliding_copies: list[tuple[int, int]] = field(default_factory=list)
     done: int = 0  # positions computed so far
 
     @property
@@ -46,8 +46,8 @@ class Session(Generic[Payload]):
     active_at: float
     peer: str = ""
     table: PageTable = field(default_factory=list)
-    near_table: PageTable = field(default_factory=list)  # in sliding blocks, from position `near_start` on
-    near_start: int = 0
+    sliding_table: PageTable = field(default_factory=list)  # in sliding blocks, from position `sliding_start` on
+    sliding_start: int = 0
     length: int = 0
     jobs: dict[int, Job[Payload]] = field(default_factory=dict)  # by number; they may arrive in any order
     next_number: int = 0
@@ -99,7 +99,7 @@ class Scheduler(Generic[Payload]):
         self.state_tokens: int | None = None
         self.sessions: dict[bytes, Session[Payload]] = {}
         self._prefill_tokens, self._pass_tokens = prefill_tokens, pass_tokens
-        self._shares, self._served_at = Shares(), dict[str, float]()
+        self._fairness, self._served_at = Fairness(), dict[str, float]()
 
     @property
     def running(self) -> int:
@@ -118,7 +118,7 @@ class Scheduler(Generic[Payload]):
         """Starts a new session with the cache of a parked one."""
         for (ledger, table, _), (_, theirs, _) in zip(self._holdings(session), self._holdings(source), strict=True):
             table[:] = ledger.share(theirs)
-        session.length, session.near_start, source.active_at = source.length, source.near_start, session.active_at
+        session.length, session.sliding_start, source.active_at = source.length, source.sliding_start, session.active_at
 
     def cancel(self, session: Session[Payload], number: int) -> list[Job[Payload]]:
         """Drops the steps before `number`, and returns them. One that has begun runs on."""
@@ -154,7 +154,7 @@ class Scheduler(Generic[Payload]):
         crowded, waiting = False, [each for each in self._with_work() if each.jobs[each.next_number].copies is None]
         ranks: Mapping[bytes, Rank] = {}
         if not self._has_plenty_for([session.jobs[session.next_number] for session in waiting]):
-            ranks = self._shares.rank((each.claim(now) for each in self.sessions.values()), self.ledger.total, now)
+            ranks = self._fairness.rank((each.claim(now) for each in self.sessions.values()), self.ledger.total, now)
             waiting.sort(key=lambda session: ranks[session.key])
         for session in waiting:
             job = session.jobs[session.next_number]
@@ -172,11 +172,11 @@ class Scheduler(Generic[Payload]):
                 continue
             # A newcomer does not overtake an older session that waits, which would only evict it again.
             if (session.length or not crowded) and (not ranks or self._make_room(session, job, ranks, now, turn)):
-                job.copies, *near = (
+                job.copies, *sliding = (
                     ledger.extend(table, job.position - start, job.end - start)
                     for ledger, table, start in self._holdings(session)
                 )
-                job.near_copies = near[0] if near else []
+                job.sliding_copies = sliding[0] if sliding else []
                 session.queued_since = None
                 continue
             crowded = True
@@ -189,7 +189,7 @@ class Scheduler(Generic[Payload]):
     def record(self, share: Share[Payload], now: float) -> bool:
         """Notes that a share has been computed. Returns whether that completes its job."""
         session, job = share.session, share.job
-        job.done, job.copies, job.near_copies, session.active_at = share.end, [], [], now
+        job.done, job.copies, job.sliding_copies, session.active_at = share.end, [], [], now
         self._served_at[session.peer] = now
         if job.done < job.length:
             return False
@@ -197,15 +197,15 @@ class Scheduler(Generic[Payload]):
         session.next_number = max(session.next_number + 1, session.wanted_from)
         session.length = job.end
         if window := self.window:
-            pages = max(0, job.end - window.tokens - REWIND_TOKENS - session.near_start) // PAGE_TOKENS
-            window.ledger.forget(session.near_table, pages)
-            session.near_start += pages * PAGE_TOKENS
+            pages = max(0, job.end - window.tokens - REWIND_TOKENS - session.sliding_start) // PAGE_TOKENS
+            window.ledger.forget(session.sliding_table, pages)
+            session.sliding_start += pages * PAGE_TOKENS
         return True
 
     def _holdings(self, session: Session[Payload]) -> list[tuple[PageLedger, PageTable, int]]:
         """Each ledger, the session's pages in it, and the position at which they start."""
-        near = [(self.window.ledger, session.near_table, session.near_start)] if self.window else []
-        return [(self.ledger, session.table, -(self.state_tokens or 0)), *near]
+        sliding = [(self.window.ledger, session.sliding_table, session.sliding_start)] if self.window else []
+        return [(self.ledger, session.table, -(self.state_tokens or 0)), *sliding]
 
     def _has_plenty_for(self, jobs: list[Job[Payload]]) -> bool:
         """A quick test, which spares most turns from weighing claims."""
@@ -222,8 +222,8 @@ class Scheduler(Generic[Payload]):
         if job.position > session.length:
             raise InvalidRequestError(f"a step at position {job.position} leaves a gap after {session.length} tokens")
         if job.position == 0:
-            session.near_start = 0
-        elif self.window and session.near_start and job.position - self.window.tokens + 1 < session.near_start:
+            session.sliding_start = 0
+        elif self.window and session.sliding_start and job.position - self.window.tokens + 1 < session.sliding_start:
             raise ForgottenError
         elif any(row >= len(session.table) for row in job.order or ()):
             raise InvalidRequestError(f"the order {job.order} names a row outside a batch of {len(session.table)}")

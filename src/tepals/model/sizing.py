@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES
-from tepals.core.pages import near_tokens
+from tepals.core.pages import sliding_tokens
 from tepals.model.checkpoint.prequantized import published_quant_type
 from tepals.model.families.introspect import empty_layers
 from tepals.model.families.traits import sliding_blocks
@@ -125,7 +125,7 @@ class BlockSize:
         # A pass gathers one block's contexts, padded up to double. A step has an input, an output and a frame.
         serving = 3 * cache + self.working + self.training + 3 * CAPPED_QUEUED_BYTES + CAPPED_LENT_BYTES
         full = min(blocks, math.ceil(blocks * self.full_share) + (self.full_share > 0))  # wherever the span lies
-        caches = full * cache + (blocks - full) * self.cache_token * near_tokens(cache_tokens, self.window)
+        caches = full * cache + (blocks - full) * self.cache_token * sliding_tokens(cache_tokens, self.window)
         return blocks * self.stored + caches + max(loading, serving)
 
 

@@ -10,10 +10,10 @@ from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.pages import near_tokens, pages_for
+from tepals.core.pages import pages_for, sliding_tokens
 from tepals.core.sanitize import one_line
 from tepals.model.attention.batch import PackedBatch, Segment
-from tepals.model.attention.pool import Near, PagePool
+from tepals.model.attention.pool import PagePool, SlidingPool
 from tepals.model.families.traits import Family, sliding_blocks
 from tepals.model.lora.lora import Lora
 from tepals.model.runners.cuda_graph import GraphedStep, cuda_capture
@@ -74,12 +74,12 @@ class Span:
         self.settings = replace(self.settings, cache_tokens=tokens)
         self._captured: NativeStep | GraphedStep | None = None
         window, sliding = sliding_blocks(self.config)
-        near_pages = pages_for(near_tokens(tokens, window))
+        sliding_pages = pages_for(sliding_tokens(tokens, window))
         self.pools = [
             PagePool(
                 pages_for(tokens),
                 device,
-                Near(PagePool(near_pages, device), window, sliding)
+                SlidingPool(PagePool(sliding_pages, device), window, sliding)
                 if window and self.family.cache == "paged"
                 else None,
             )
@@ -90,7 +90,7 @@ class Span:
         """Once the blocks and the cache are final: lets the passes that can do so skip the Python between blocks."""
         if isinstance(stack := self.stack, FusedBlocks):
             pool, dtype = self.pools[0], self.settings.dtype
-            if pool.device.type == "cuda" and pool.near is None and self.settings.quant_type != "int8":  # int8 syncs
+            if pool.device.type == "cuda" and pool.sliding is None and self.settings.quant_type != "int8":  # int8 syncs
                 self._captured = GraphedStep(stack, pool, dtype, cuda_capture(pool.device))
             else:
                 self._captured = NativeStep.of(stack, pool, dtype)

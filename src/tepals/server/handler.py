@@ -21,12 +21,12 @@ from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
 from tepals.server.neighbours import Neighbours
 from tepals.server.sessions import Request, Sessions
-from tepals.server.training import Passes
+from tepals.server.training import TrainingQueue
 
 CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the interpreter
 
 
-class Door:
+class Handler:
     def __init__(
         self,
         scheduler: Scheduler[Request],
@@ -42,7 +42,7 @@ class Door:
         self.changed = asyncio.Event()  # there may be work for the worker
         self.unavailable: str | None = "it is still loading"  # why new work is refused, if it is
         self.sessions = Sessions(scheduler, config, neighbours, rules, backlog, self.changed)
-        self.passes = Passes(backlog, self.changed, rules)
+        self.passes = TrainingQueue(backlog, self.changed, rules)
         self._adapters = Adapters(config, hosted, limits.CAPPED_LENT_BYTES if capped else limits.MAX_LENT_BYTES)
         self._model, self._span = model, Blocks(0, 0)
         self._links: set[Link] = set()

@@ -22,7 +22,7 @@ from tepals.model.states.inputs import Inputs
 from tepals.net.dialer import Dialer
 from tepals.net.link import Link
 from tepals.net.loopback import stream_to
-from tepals.server.handler import CLIENT_PATIENCE, Door
+from tepals.server.handler import CLIENT_PATIENCE, Handler
 
 _PREFILL_TOKENS, _DECODE_STEPS = 64, 31
 _TRIP_SECONDS = 0.03  # the rest of a route. It lets the CPU's caches go cold, as they do between real steps
@@ -39,25 +39,25 @@ class Speeds(msgspec.Struct, frozen=True):
     prefill: float
 
 
-async def measure_compute(span: Span, door: Door, model: str, *, anew: bool) -> Speeds:
+async def measure_compute(span: Span, handler: Handler, model: str, *, anew: bool) -> Speeds:
     """The worker must be running. A result is kept for up to a week, or until `anew` replaces it."""
     loop, settings = asyncio.get_running_loop(), span.settings
     question = ["speeds", model, len(settings.blocks), str(settings.dtype), span.path, version("tepals")]
     question += [*machine(settings.devices[0]), len(settings.devices), time.time() // _WEEK]
 
     def measure() -> str:
-        speeds = asyncio.run_coroutine_threadsafe(_time_a_session(span, door, model), loop).result()
+        speeds = asyncio.run_coroutine_threadsafe(_time_a_session(span, handler, model), loop).result()
         return msgspec.json.encode(speeds).decode()
 
     answer = await asyncio.to_thread(remembered, question, measure, anew=anew)
     try:
         return msgspec.json.decode(answer, type=Speeds)
     except msgspec.DecodeError:
-        return await measure_compute(span, door, model, anew=True)
+        return await measure_compute(span, handler, model, anew=True)
 
 
-async def _time_a_session(span: Span, door: Door, model: str) -> Speeds:
-    loop, replies, sessions = asyncio.get_running_loop(), queue.SimpleQueue[Frame | None](), door.sessions
+async def _time_a_session(span: Span, handler: Handler, model: str) -> Speeds:
+    loop, replies, sessions = asyncio.get_running_loop(), queue.SimpleQueue[Frame | None](), handler.sessions
     key, blocks, served = secrets.token_bytes(16), span.settings.blocks, sessions.tokens_served
     room = min(sessions.max_length, span.settings.cache_tokens - (sessions.scheduler.state_tokens or 0))
     length = max(1, min(_PREFILL_TOKENS, room - 1))
@@ -76,7 +76,7 @@ async def _time_a_session(span: Span, door: Door, model: str) -> Speeds:
         Inputs.decode(reply.tensors).check(span.config, blocks, position)
         return time.perf_counter() - began
 
-    async with stream_to(door.serve_link) as stream:
+    async with stream_to(handler.serve_link) as stream:
         link = Link("itself", stream, patience=CLIENT_PATIENCE)
         listening = asyncio.create_task(link.run(replies.put))
         listening.add_done_callback(lambda _: replies.put(None))

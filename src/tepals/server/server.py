@@ -30,7 +30,7 @@ from tepals.net.node import Node, NodeConfig
 from tepals.server.announcer import Announcer
 from tepals.server.compute import ComputeThread
 from tepals.server.config import ServerConfig
-from tepals.server.handler import Door
+from tepals.server.handler import Handler
 from tepals.server.measure import Speeds, measure_compute
 from tepals.server.neighbours import Neighbours
 from tepals.server.placer import choose_span, wait_for_better_span
@@ -50,7 +50,7 @@ _LONGEST_STAY_SECONDS = 3600.0
 class Server:
     def __init__(self, checkpoint: Checkpoint, config: ServerConfig, node_config: NodeConfig) -> None:
         self._checkpoint, self._config = checkpoint, config
-        self._node = Node(node_config, lambda *stream: self._door.serve_link(*stream))
+        self._node = Node(node_config, lambda *stream: self._handler.serve_link(*stream))
         self._dialer = Dialer(self._node, limits.MAX_UNSENT_BYTES)
         self._neighbours = Neighbours(
             self._dialer, lambda: self._announcer.others(), lambda seconds: self._announcer.rest(seconds)
@@ -80,7 +80,7 @@ class Server:
             sessions=scheduler.running,
             used_tokens=record.cache_tokens - scheduler.free_pages * limits.PAGE_TOKENS,
             cache_tokens=record.cache_tokens,
-            tokens_served=self._door.tokens_served,
+            tokens_served=self._handler.tokens_served,
             memory_bytes=psutil.Process().memory_info().rss,
         )
 
@@ -93,7 +93,7 @@ class Server:
         model = await self._compute.run(lambda: self._checkpoint.fingerprint)
         logger.info("Model %s has the fingerprint %s", self._checkpoint.name, model)
         self._scheduler = Scheduler[Request](PageLedger(0), self._config.prefill_tokens, plan.pass_tokens)
-        self._door = Door(self._scheduler, plan.model, model, plan.adapters, self._neighbours, self._config)
+        self._handler = Handler(self._scheduler, plan.model, model, plan.adapters, self._neighbours, self._config)
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
         async with AsyncExitStack() as running:
@@ -142,7 +142,7 @@ class Server:
     def _load(self) -> dict[str, Any]:
         return {
             "sessions": self._scheduler.running,
-            "tokens_served": self._door.tokens_served,
+            "tokens_served": self._handler.tokens_served,
             "cache_tokens": self._scheduler.ledger.total * limits.PAGE_TOKENS,
             "free_tokens": self._scheduler.free_pages * limits.PAGE_TOKENS,
             "queue_seconds": self._worker.wait_seconds if self._worker else 0.0,
@@ -167,17 +167,17 @@ class Server:
             span = await self._compute.run(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
             scheduler, pool = self._scheduler, span.pools[0]
             scheduler.ledger = PageLedger(pool.pages)
-            scheduler.window = pool.near and Window(pool.near.window, PageLedger(pool.near.pool.pages))
+            scheduler.window = pool.sliding and Window(pool.sliding.window, PageLedger(pool.sliding.pool.pages))
         else:
             span = await self._compute.run(lambda: load_span(self._checkpoint, settings, previous))
         self._scheduler.state_tokens = await self._compute.run(span.state_tokens)
-        self._worker = Worker(span, self._door, self._compute, self._config.stall_timeout)
-        self._door.admit(span)
+        self._worker = Worker(span, self._handler, self._compute, self._config.stall_timeout)
+        self._handler.admit(span)
         return span, self._worker
 
     async def _measure(self, span: Span) -> Speeds:
         anew = self._config.throughput != "auto"
-        speeds = await measure_compute(span, self._door, self._checkpoint.fingerprint, anew=anew)
+        speeds = await measure_compute(span, self._handler, self._checkpoint.fingerprint, anew=anew)
         logger.info("Through one block, it decodes %.0f tokens/s and prefills %.0f", speeds.decode, speeds.prefill)
         return speeds
 
@@ -213,7 +213,7 @@ class Server:
         if target is None:
             logger.info("Draining for up to %g s. Press Ctrl-C again to stop at once", self._config.drain_timeout)
         news = announcer.announce(state=OFFLINE if target is None else JOINING)
-        await asyncio.gather(news, self._door.drain(self._config.drain_timeout))
+        await asyncio.gather(news, self._handler.drain(self._config.drain_timeout))
         return target
 
     async def _prepare_move(self, blocks: Blocks) -> Blocks:
@@ -235,7 +235,7 @@ class Server:
 
     async def _withdraw(self) -> None:
         logger.info("Stopping")
-        self._door.shut()
+        self._handler.shut()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._announcer.announce(state=OFFLINE), _WITHDRAW_SECONDS)
         await self._dialer.close()

@@ -223,9 +223,11 @@ class Sessions:
         )
         if self.scheduler.window is None:
             return segment
-        table = [list(row) for row in share.session.near_table]
-        near = replace(segment, position=position - share.session.near_start, table=table, copies=job.near_copies)
-        return replace(segment, near=near)
+        table = [list(row) for row in share.session.sliding_table]
+        sliding = replace(
+            segment, position=position - share.session.sliding_start, table=table, copies=job.sliding_copies
+        )
+        return replace(segment, sliding=sliding)
 
     def _submit(self, session: Session[Request], step: Step, tensors: Mapping[str, RawTensor]) -> None:
         if session.has_seen(step.number) or session.parked:

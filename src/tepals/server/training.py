@@ -18,7 +18,7 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import RawTensor
 from tepals.core.messages import Fault, Output, Pass, Refusal, RefusedError
 from tepals.model.lora.lora import Lora
-from tepals.model.runners.backward import Crossing, Work
+from tepals.model.runners.backward import TrainingPass, Work
 from tepals.model.sizing import TrainingSize, room_on, training_reserve
 from tepals.model.span import Span
 from tepals.model.states.codec import decode, encode
@@ -34,7 +34,7 @@ _MOST_KEPT = 4
 class Waiting:
     link: Link
     key: bytes
-    crossing: Crossing
+    training_pass: TrainingPass
     gradient: torch.Tensor | None
     content: bytes  # a hash of all that decides its activations
     nbytes: int
@@ -43,7 +43,7 @@ class Waiting:
     graph_bytes: int = 0  # of the activations that it is to keep
 
 
-class Passes:
+class TrainingQueue:
     def __init__(self, backlog: Backlog, changed: asyncio.Event, rules: ServerConfig) -> None:
         self._backlog, self._changed, self._rules = backlog, changed, rules
         self._lines: dict[str, deque[Waiting]] = {}  # by peer; they take turns
@@ -69,8 +69,8 @@ class Passes:
             if gradient.shape != inputs.hidden.shape or not gradient.is_floating_point() or not is_finite(gradient):
                 raise InvalidRequestError(f"The gradient must be finite floats of shape {list(inputs.hidden.shape)}")
         self._backlog.add(link.peer, nbytes := sum(len(tensor.data) for tensor in tensors.values()))
-        crossing = Crossing(self._span, inputs, seeded, blocks, learns)
-        waiting = Waiting(link, request.session, crossing, gradient, _content(request, tensors), nbytes, lora)
+        training_pass = TrainingPass(self._span, inputs, seeded, blocks, learns)
+        waiting = Waiting(link, request.session, training_pass, gradient, _content(request, tensors), nbytes, lora)
         self._lines.setdefault(link.peer, deque()).append(waiting)
         self._changed.set()
 
@@ -85,7 +85,7 @@ class Passes:
         if not all(map(is_finite, results.values())):
             self.refuse(waiting, Fault.OVERFLOW, f"a pass overflowed, on its way as {results['hidden'].dtype}")
         elif self._remove(waiting):
-            self.tokens_served += waiting.crossing.inputs.rows * waiting.crossing.inputs.length
+            self.tokens_served += waiting.training_pass.inputs.rows * waiting.training_pass.inputs.length
             if waiting.graph_bytes:
                 self._kept.append(waiting)
             waiting.link.send(Output(waiting.key, 0), {name: encode(tensor) for name, tensor in results.items()})
@@ -111,21 +111,21 @@ class Passes:
                 self._remove(waiting)
 
     def _begin(self, waiting: Waiting) -> Work:
-        crossing, gradient = waiting.crossing, waiting.gradient
-        shape = crossing.inputs.rows, crossing.inputs.length, len(crossing.blocks)
+        training_pass, gradient = waiting.training_pass, waiting.gradient
+        shape = training_pass.inputs.rows, training_pass.inputs.length, len(training_pass.blocks)
         for kept in self._kept:
             if gradient is not None and (kept.link, kept.content) == (waiting.link, waiting.content):
                 self._kept.remove(kept)
-                return kept.crossing.backward(gradient, 0)
+                return kept.training_pass.backward(gradient, 0)
         del self._kept[: max(0, len(self._kept) + (gradient is None) - _MOST_KEPT)]
         while self._kept and self._size.graphs_in(self._room(), *shape) < shape[2]:
             del self._kept[0]
         graphs = min(self._size.graphs_in(self._room(), *shape), shape[2])
         if gradient is not None:
-            return crossing.backward(gradient, max(1, graphs))
+            return training_pass.backward(gradient, max(1, graphs))
         graphs = graphs if graphs == shape[2] else 0
         waiting.graph_bytes = graphs * self._size.graph(*shape[:2])
-        return crossing.forward(graphs)
+        return training_pass.forward(graphs)
 
     def _room(self) -> int:
         return self._reserve - sum(kept.graph_bytes for kept in self._kept)

@@ -15,7 +15,7 @@ from tepals.core.scheduler import Share
 from tepals.model.attention.batch import Segment
 from tepals.model.span import Span
 from tepals.server.compute import ComputeThread
-from tepals.server.handler import Door
+from tepals.server.handler import Handler
 from tepals.server.sessions import Request
 from tepals.server.training import Waiting
 
@@ -31,9 +31,9 @@ _SMOOTHING = 0.1
 class Worker:
     """All bookkeeping stays on the event loop. The compute thread touches only tensors."""
 
-    def __init__(self, span: Span, door: Door, compute: ComputeThread, stall_timeout: float) -> None:
-        self._span, self._door, self._compute, self._stall_timeout = span, door, compute, stall_timeout
-        self._sessions = door.sessions
+    def __init__(self, span: Span, handler: Handler, compute: ComputeThread, stall_timeout: float) -> None:
+        self._span, self._handler, self._compute, self._stall_timeout = span, handler, compute, stall_timeout
+        self._sessions = handler.sessions
         self._queue_seconds, self._busy_since, self._worked_at = 0.0, math.inf, 0.0
         self._stalled = f"its worker has made no progress for {stall_timeout:g} s"
 
@@ -54,8 +54,8 @@ class Worker:
         """Inference goes first. Training gets the gaps, one block at a time, and a small share if there are none."""
         training_due = 0.0
         while True:
-            self._door.changed.clear()
-            began, waiting = time.monotonic(), self._door.passes.current()
+            self._handler.changed.clear()
+            began, waiting = time.monotonic(), self._handler.passes.current()
             if (waiting is None or began < training_due) and (planned := self._sessions.next_pass()):
                 waited = began - planned[-1][0].job.payload.arrived_at
                 if planned[-1][0].job.length == 1:
@@ -65,22 +65,22 @@ class Worker:
                 await self._train(waiting)
                 training_due = began + (time.monotonic() - began) / _TRAINING_SHARE
             else:
-                await self._door.changed.wait()
+                await self._handler.changed.wait()
 
     async def _tick(self) -> None:
         """Heartbeats go on while the compute thread hangs, so only the server itself can tell its clients."""
         while True:
             await asyncio.sleep(min(_REPLAN_SECONDS, self._stall_timeout / 4))
-            self._door.changed.set()
-            if time.monotonic() - self._busy_since > self._stall_timeout and self._door.unavailable != self._stalled:
+            self._handler.changed.set()
+            if time.monotonic() - self._busy_since > self._stall_timeout and self._handler.unavailable != self._stalled:
                 logger.error("Refusing sessions, as %s", self._stalled)
-                self._door.unavailable = self._stalled
-                self._door.refuse_all(self._stalled)
+                self._handler.unavailable = self._stalled
+                self._handler.refuse_all(self._stalled)
             if time.monotonic() - self._worked_at > _REPLAN_SECONDS:
                 self._queue_seconds = 0.0
 
     async def _train(self, waiting: Waiting) -> None:
-        work = self._door.passes.work_of(waiting)
+        work = self._handler.passes.work_of(waiting)
 
         def advance() -> dict[str, torch.Tensor] | None:
             try:
@@ -90,10 +90,10 @@ class Worker:
 
         try:
             if (results := await self._watched(advance)) is not None:
-                self._door.passes.finish(waiting, results)
+                self._handler.passes.finish(waiting, results)
         except Exception as error:
             logger.error("A training pass failed", exc_info=error)
-            self._door.passes.refuse(waiting, Fault.FAILED, f"a pass raised {type(error).__name__}")
+            self._handler.passes.refuse(waiting, Fault.FAILED, f"a pass raised {type(error).__name__}")
 
     async def _run_pass(self, planned: Sequence[tuple[Share[Request], Segment]]) -> None:
         if len(planned) > 1 and self._span.family.cache != "paged":
@@ -124,5 +124,5 @@ class Worker:
             return await self._compute.run(work)
         finally:
             self._busy_since, self._worked_at = math.inf, time.monotonic()
-            if self._door.unavailable == self._stalled:
-                self._door.unavailable = None
+            if self._handler.unavailable == self._stalled:
+                self._handler.unavailable = None

@@ -11,8 +11,8 @@ import torch
 from tepals.client.config import ClientConfig
 from tepals.client.session.pipeline import Errand, Ring
 from tepals.client.session.replay_log import Chunk, History
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.swarm.servers import SwarmView
-from tepals.client.training.adapters import Chosen
 from tepals.core.audit import tolerance
 from tepals.core.blocks import Blocks
 from tepals.core.limits import PAGE_TOKENS
@@ -33,7 +33,7 @@ class Subject:
     """What an audit needs to know of the session."""
 
     view: SwarmView
-    adapter: Chosen
+    adapter: PinnedAdapter
     checkpoint: Checkpoint
     has_experts: bool
     born: float = field(default_factory=time.time)  # a witness is as old, lest it wait for its own session's pages

@@ -12,7 +12,7 @@ from tepals.client.config import ClientConfig
 from tepals.client.hf.build import attach, load_shell
 from tepals.client.hf.generation import CACHE_OPTIONS
 from tepals.client.session.sequential import RemoteSequential
-from tepals.client.speculation.draft_model import Drafter
+from tepals.client.speculation.draft_model import DraftModel
 from tepals.client.speculation.lookahead import speculator_of
 from tepals.client.swarm.manager import RemoteSequenceManager
 from tepals.client.training import saving
@@ -142,7 +142,7 @@ class AutoDistributedSpeculativeModel(AutoDistributedModelForCausalLM):
         """A language model whose `generate` takes `small_model` as its `assistant_model`."""
         if small_model is None:
             raise InvalidRequestError("Give a local transformers model as small_model, to draft with")
-        drafter = Drafter.of(small_model)
+        drafter = DraftModel.of(small_model)
         model = super().from_pretrained(model_name_or_path, **kwargs)
         speculator_of(model.remote_blocks.sequence_manager).usual_drafter = drafter
         return model

@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from tepals.client.hf.cache import RemoteCache
+from tepals.client.session.sequential import RemoteSequential
 from tepals.client.session.session import InferenceSession, gather_inputs
 from tepals.client.training.prompt_tuning import TunedPrompt
 from tepals.client.training.trainable import Trainable
@@ -28,6 +30,11 @@ class RemoteDecoder(Trainable):
     stock_class: Any
     layer_labels: list[Labels]
     layer_results: int
+
+    @property
+    def remote_blocks(self) -> RemoteSequential:
+        blocks: RemoteSequential = attrgetter(self.layers_path)(self)
+        return blocks
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
         """A new session. Inside its `with` block, `forward` and `generate` continue one conversation."""

@@ -12,7 +12,7 @@ from tepals.client.hf.cache import RemoteCache
 from tepals.client.hf.forward import RemoteDecoder
 from tepals.client.session.session import InferenceSession
 from tepals.client.speculation.drafting import Drafting, looking_ahead
-from tepals.client.speculation.proposers import USUAL_TOP_K, Dice
+from tepals.client.speculation.proposers import USUAL_TOP_K, SamplerState
 from tepals.core.errors import InvalidRequestError
 
 CACHE_OPTIONS = {"use_cache": True, "cache_implementation": None}
@@ -164,11 +164,11 @@ def _setting(kwargs: dict[str, Any], given: Any, own: Any, name: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def _dice(setting: Setting) -> Dice | None:
+def _dice(setting: Setting) -> SamplerState | None:
     if not setting("do_sample"):
         return None
     top_k = USUAL_TOP_K if setting("top_k") is None else setting("top_k")
-    return Dice(
+    return SamplerState(
         generator=torch.default_generator,
         temperature=setting("temperature") or 1.0,
         top_k=top_k,

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 
 from tepals.client.session.replay_log import Chunk
-from tepals.client.training.adapters import Chosen
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import Frame
-from tepals.core.limits import STEP_WINDOW
+from tepals.core.limits import MAX_STEPS_IN_FLIGHT
 from tepals.core.messages import (
     Cancel,
     Check,
@@ -79,7 +79,7 @@ class Hop:
         self._assigned = self._answered = self._cancelled = 0  # numbers of steps
         self._outputs = deque[tuple[int, Frame]]()  # that have come, and are yet to be taken
 
-    def open(self, model: str, born: float, adapter: Chosen, source: bytes | None = None) -> None:
+    def open(self, model: str, born: float, adapter: PinnedAdapter, source: bytes | None = None) -> None:
         """There is no reply to wait for: steps may follow at once."""
         digest = adapter.offer(self._link, self._key, self.span.blocks)
         self._link.listeners[self._key] = self
@@ -87,7 +87,7 @@ class Hop:
         if self._link.ended is not None:
             self.on_end()
 
-    def fork(self, model: str, born: float, adapter: Chosen, wake: Callable[[], None]) -> "Hop":
+    def fork(self, model: str, born: float, adapter: PinnedAdapter, wake: Callable[[], None]) -> "Hop":
         """A new hop that starts with the cache of this one, which is parked."""
         hop = Hop(self.span, self._whole, self._link, wake)
         hop.exposed = self.exposed
@@ -125,10 +125,10 @@ class Hop:
         return Chunk(chunk.position, inputs, {self.span.start: hidden}, chunk.order, self._kept(chunk))
 
     def window(self) -> Iterable[tuple[Chunk, Flight]]:
-        return itertools.islice(self.flights.items(), STEP_WINDOW)
+        return itertools.islice(self.flights.items(), MAX_STEPS_IN_FLIGHT)
 
     def in_window(self, chunk: Chunk) -> bool:
-        return self.flights[chunk].number < self._answered + STEP_WINDOW
+        return self.flights[chunk].number < self._answered + MAX_STEPS_IN_FLIGHT
 
     def send(self, chunk: Chunk, onward: Sequence["Hop"], compression: str | None) -> None:
         """Sends a chunk here, to be passed from server to server through the hops `onward`."""

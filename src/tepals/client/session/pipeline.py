@@ -20,9 +20,9 @@ import torch
 from tepals.client.config import ClientConfig
 from tepals.client.session.hop import CHECK_SECONDS, Delivery, Hop
 from tepals.client.session.replay_log import Chunk, History
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.swarm.planner import Planner, describe
 from tepals.client.swarm.servers import SwarmView
-from tepals.client.training.adapters import Chosen
 from tepals.core.blocks import Blocks
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.messages import Fault
@@ -57,7 +57,13 @@ class Ring:
     """Lives on the client's event loop, and only there is its history changed. Several errands may be under way."""
 
     def __init__(
-        self, view: SwarmView, history: History, blocks: Blocks, adapter: Chosen, born: float, by_block: bool = False
+        self,
+        view: SwarmView,
+        history: History,
+        blocks: Blocks,
+        adapter: PinnedAdapter,
+        born: float,
+        by_block: bool = False,
     ) -> None:
         """With `by_block` each block is a hop, so that the client sees the states between them all."""
         self.view, self._history, self._blocks, self._adapter, self._by_block = view, history, blocks, adapter, by_block

@@ -11,7 +11,7 @@ import torch
 
 from tepals.client.session.hop import Hop
 from tepals.client.session.replay_log import Chunk
-from tepals.client.training.adapters import Chosen
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.core.blocks import Blocks
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.routing import RemoteSpan
@@ -32,7 +32,7 @@ class Kind(NamedTuple):
 @dataclass(eq=False)
 class Parked:
     kind: Kind
-    adapter: Chosen
+    adapter: PinnedAdapter
     hops: Sequence[Hop]
     chunks: Sequence[Chunk]
     used: Collection[RemoteSpan]  # all that ever computed some of it
@@ -60,7 +60,7 @@ def _alike(*chunks: Chunk) -> int:
     a, b = (chunk.inputs.between(0, length) for chunk in chunks)
     if a.hidden.dtype != b.hidden.dtype:
         return 0
-    same = (a.hidden == b.hidden).all(2) & (a.is_far() == b.is_far())
+    same = (a.hidden == b.hidden).all(2) & (a.is_long_rope() == b.is_long_rope())
     same &= a.positions(chunks[0].position) == b.positions(chunks[1].position)
     return int(torch.cumprod(same[0], 0).sum())
 
@@ -85,7 +85,7 @@ class Prefixes:
             self._drop(self._parked[0])
 
     def best(
-        self, kind: Kind, adapter: Chosen, chunks: Sequence[Chunk], usable: Collection[str]
+        self, kind: Kind, adapter: PinnedAdapter, chunks: Sequence[Chunk], usable: Collection[str]
     ) -> tuple[Parked, int] | None:
         """The longest prefix of `chunks` that only `usable` servers have had a part in, and its length."""
         alike = (each for each in self._alive() if each.kind == kind and each.adapter.is_same(adapter))

@@ -118,6 +118,8 @@ def _joined(chunks: Sequence[Chunk]) -> Chunk:
     )
     if any(chunk.inputs.mask is not None for chunk in chunks):
         inputs = replace(inputs, mask=torch.cat([chunk.inputs.attended() for chunk in chunks], 1).to(torch.uint8))
-    if any(chunk.inputs.far is not None for chunk in chunks):
-        inputs = replace(inputs, far=torch.cat([chunk.inputs.is_far() for chunk in chunks], 1).to(torch.uint8))
+    if any(chunk.inputs.long_rope is not None for chunk in chunks):
+        inputs = replace(
+            inputs, long_rope=torch.cat([chunk.inputs.is_long_rope() for chunk in chunks], 1).to(torch.uint8)
+        )
     return Chunk(chunks[0].position, inputs, states, keep=0)

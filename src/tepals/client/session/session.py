@@ -19,7 +19,8 @@ from tepals.client.session.replay_log import Chunk, History, compose
 from tepals.client.session.session_driver import SessionRing, Terms, WrongAnswer
 from tepals.client.swarm.connection import Connection, outcome
 from tepals.client.swarm.manager import RemoteSequenceManager
-from tepals.client.training.adapters import Chosen, OwnAdapter, lora_of
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
+from tepals.client.training.adapters import OwnAdapter, lora_of
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.routing import RemoteSpan
@@ -54,7 +55,7 @@ class InferenceSession:
         self.scope = ""  # only sessions of one scope share prefixes
         self.wrong_answers: list[WrongAnswer] = []  # audits add to it, even after the session has ended
         self._history = History()
-        self._own_adapter, self._adapter, self._by_block = adapter, Chosen(), False
+        self._own_adapter, self._adapter, self._by_block = adapter, PinnedAdapter(), False
         self._prefix = 0  # positions that the servers hold before position 0
         self._position = self._rows = 0
         self._mask: torch.Tensor | None = None  # None until there is padding

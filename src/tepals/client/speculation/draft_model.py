@@ -78,7 +78,7 @@ class _Tuned:
 class Draft:
     """A drafter's reading of one text."""
 
-    def __init__(self, drafter: "Drafter", runner: _Stock | _Tuned) -> None:
+    def __init__(self, drafter: "DraftModel", runner: _Stock | _Tuned) -> None:
         self._drafter, self._runner, self._read = drafter, runner, list[int]()
 
     def unread(self, text: Sequence[int]) -> int:
@@ -99,7 +99,7 @@ class Draft:
         return logits
 
 
-class Drafter:
+class DraftModel:
     def __init__(self, runner: _Stock | _Tuned, vocabulary: int, limit: int) -> None:
         self._runner, self.vocabulary, self.limit = runner, vocabulary, limit
         self.seconds = 0.0  # for one token
@@ -148,6 +148,8 @@ class Drafter:
         self.seconds = min(seconds, 0.9 * self.seconds + 0.1 * seconds if self.seconds else seconds)
 
 
-def load_drafter(checkpoint: Checkpoint) -> Drafter:
+def load_draft_model(checkpoint: Checkpoint) -> DraftModel:
     config = checkpoint.config()
-    return Drafter.of(load_pruned(language_model_class(config), checkpoint, config, torch.float32, lambda block: True))
+    return DraftModel.of(
+        load_pruned(language_model_class(config), checkpoint, config, torch.float32, lambda block: True)
+    )

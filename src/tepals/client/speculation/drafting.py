@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tepals.client.hf.cache import RemoteCache
-from tepals.client.speculation.draft_model import Drafter
+from tepals.client.speculation.draft_model import DraftModel
 from tepals.client.speculation.lookahead import Lookahead, speculator_of
-from tepals.client.speculation.proposers import Dice, Guesser
+from tepals.client.speculation.proposers import Guesser, SamplerState
 from tepals.core.errors import InvalidRequestError
 from tepals.core.speculation import MAX_AHEAD
 
@@ -19,7 +19,7 @@ _VOCABULARY_SLACK = 1024  # models with one tokenizer may pad their heads differ
 class Drafting:
     """Prompt lookup, and a model too if there is a `drafter`."""
 
-    drafter: Drafter | None = None
+    drafter: DraftModel | None = None
     most: int = MAX_AHEAD  # drafts ahead of the text; 0 turns both off
 
     @classmethod
@@ -36,7 +36,7 @@ class Drafting:
 NO_DRAFTS = Drafting(most=0)
 
 
-def check_vocabulary(drafter: Drafter, config: Any) -> None:
+def check_vocabulary(drafter: DraftModel, config: Any) -> None:
     if abs(drafter.vocabulary - config.vocab_size) > _VOCABULARY_SLACK:
         raise InvalidRequestError(
             f"The draft model has {drafter.vocabulary} tokens, and this one {config.vocab_size}. "
@@ -46,7 +46,7 @@ def check_vocabulary(drafter: Drafter, config: Any) -> None:
 
 @contextmanager
 def looking_ahead(
-    model: Any, cache: Any, drafting: Drafting, text: Sequence[int], dice: Dice | None, end: int
+    model: Any, cache: Any, drafting: Drafting, text: Sequence[int], dice: SamplerState | None, end: int
 ) -> Iterator[None]:
     """`text` is the prompt, and the last token to be fed is before position `end`."""
     # Any other cache would have to be replayed after each wrong draft.

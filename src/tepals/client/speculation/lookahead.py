@@ -17,11 +17,11 @@ import torch
 
 from tepals.client.session.pipeline import Errand
 from tepals.client.session.session import InferenceSession
-from tepals.client.speculation.draft_model import Drafter
+from tepals.client.speculation.draft_model import DraftModel
 from tepals.client.speculation.proposers import Guesser, Offer
 from tepals.client.swarm.manager import RemoteSequenceManager
 from tepals.core.errors import InvalidRequestError, PrecisionError
-from tepals.core.limits import STEP_WINDOW
+from tepals.core.limits import MAX_STEPS_IN_FLIGHT
 from tepals.core.speculation import LOGITS, MAX_AHEAD, MAX_WINDOW, Pace
 from tepals.model.families.traits import short_rope_limit
 from tepals.model.states.inputs import Inputs
@@ -34,12 +34,12 @@ class Speculator:
     """What one model's generations share."""
 
     pace: Pace = field(default_factory=Pace)
-    usual_drafter: Drafter | None = None
-    _latest: tuple[Any, Drafter] | None = None
+    usual_drafter: DraftModel | None = None
+    _latest: tuple[Any, DraftModel] | None = None
 
-    def drafter_for(self, assistant: Any) -> Drafter:
+    def drafter_for(self, assistant: Any) -> DraftModel:
         if self._latest is None or self._latest[0] is not assistant:
-            self._latest, self.pace = (assistant, Drafter.of(assistant)), Pace()
+            self._latest, self.pace = (assistant, DraftModel.of(assistant)), Pace()
         return self._latest[1]
 
 
@@ -155,7 +155,7 @@ class Lookahead:
     def _work(self) -> bool:
         """Does a little, while the swarm is busy. False if there is nothing to do."""
         pace, unsent = self._pace, sum(guess.errand is None for guess in self._ahead)
-        if len({guess.errand for guess in self._ahead}) - bool(unsent) >= STEP_WINDOW - 1:
+        if len({guess.errand for guess in self._ahead}) - bool(unsent) >= MAX_STEPS_IN_FLIGHT - 1:
             return False
         offer = self._best(lambda chances, seconds: pace.follows_with(chances[-1], seconds, not unsent))
         is_due = unsent >= MAX_WINDOW or time.perf_counter() - self._gathering_since > pace.gathering_seconds

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from tepals.client.speculation.draft_model import Drafter
+from tepals.client.speculation.draft_model import DraftModel
 from tepals.core.speculation import MODEL, Lookup, Pace
 
 USUAL_TOP_K = 50  # transformers', for a config that samples and names none
@@ -16,7 +16,7 @@ _CANDIDATES = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dice:
+class SamplerState:
     """How the real tokens are sampled. torch picks the token with the highest probability over an exponential draw."""
 
     generator: torch.Generator
@@ -34,7 +34,7 @@ class Offer(NamedTuple):
 
 class Guesser:
     def __init__(
-        self, text: Sequence[int], pace: Pace, drafter: Drafter | None, dice: Dice | None, vocabulary: int
+        self, text: Sequence[int], pace: Pace, drafter: DraftModel | None, dice: SamplerState | None, vocabulary: int
     ) -> None:
         self._lookup, self._pace, self._drafter, self._dice = Lookup(text), pace, drafter, dice
         self._draft, self._vocabulary = drafter.begin() if drafter else None, vocabulary

@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig
 
 from tepals.client.config import ClientConfig
 from tepals.client.swarm.connection import Connection
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.swarm.planner import Planner
-from tepals.client.training.adapters import Chosen
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.retry import Attempts
@@ -103,17 +103,17 @@ class RemoteSequenceManager:
 
         return connection.run(look())
 
-    def choose_adapter(self, own: Lora | None) -> Chosen:
+    def choose_adapter(self, own: Lora | None) -> PinnedAdapter:
         """For a call that begins now."""
         name = (settings := self.settings()).active_adapter
         if own is not None and name:
             raise InvalidRequestError(f"The model has an adapter of its own, and active_adapter is {name!r}. Use one")
         if own is not None:
             own.check_values()
-            return Chosen(lora=replace(own, weights=own.weights.detach()))
+            return PinnedAdapter(lora=replace(own, weights=own.weights.detach()))
         if not name:
-            return Chosen()
-        return Chosen(name, self.connection().run(self.connection().view.adapter_digest(name, settings)))
+            return PinnedAdapter()
+        return PinnedAdapter(name, self.connection().run(self.connection().view.adapter_digest(name, settings)))
 
     def shutdown(self) -> None:
         """Leaves the swarm. Using the model again rejoins it."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from random import SystemRandom
 
 from tepals.client.config import ClientConfig
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.swarm.servers import SwarmView
-from tepals.client.training.adapters import Chosen
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError, NetworkError, NoRouteError, PrecisionError
 from tepals.core.messages import Fault
@@ -37,7 +37,7 @@ class Planner:
     length: int = 0
     unfit: dict[str, Fault] = field(default_factory=dict)  # servers that cannot run this session, though they work
     lost: Counter[str] = field(default_factory=Counter)  # how often this step has lost each server
-    adapter: Chosen = field(default_factory=Chosen)
+    adapter: PinnedAdapter = field(default_factory=PinnedAdapter)
     _warned: set[str] = field(default_factory=set)
 
     async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:

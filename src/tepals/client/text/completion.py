@@ -82,7 +82,7 @@ class Completer:
             RemoteCache(session),
             len(task.prompt) + task.max_tokens - 1,
         )
-        with looking_ahead(self.model, cache, self._drafting, task.prompt, sampler.dice, end):
+        with looking_ahead(self.model, cache, self._drafting, task.prompt, sampler.state, end):
             yield from self._continue(task, cache, sampler, logits)
 
     def _continue(

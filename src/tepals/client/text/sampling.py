@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from tepals.client.speculation.proposers import USUAL_TOP_K, Dice
+from tepals.client.speculation.proposers import USUAL_TOP_K, SamplerState
 
 _LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow, and sampling is as good as greedy
 
@@ -53,10 +53,12 @@ class Sampler:
         ]
 
     @property
-    def dice(self) -> Dice | None:
+    def state(self) -> SamplerState | None:
         if (how := self._sampling).temperature < _LEAST_TEMPERATURE:
             return None
-        return Dice(generator=self._generator, temperature=how.temperature, top_k=max(0, how.top_k), top_p=how.top_p)
+        return SamplerState(
+            generator=self._generator, temperature=how.temperature, top_k=max(0, how.top_k), top_p=how.top_p
+        )
 
     def choose(self, logits: torch.Tensor, allowed: torch.Tensor | None = None) -> int:
         scores = self._adjusted(logits.to(torch.float32, copy=True))

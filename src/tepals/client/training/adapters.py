@@ -1,19 +1,14 @@
 """The adapter that a call runs with: one that servers host, or one whose weights are the client's parameters."""
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from tepals.core.blocks import Blocks
-from tepals.core.limits import IDLE_ADAPTERS_PER_PEER
-from tepals.core.messages import Lend, LoraLayer
+from tepals.core.messages import LoraLayer
 from tepals.model.lora.lora import Lora
 from tepals.model.lora.peft_format import shapes_of
-from tepals.model.states.codec import encode
-from tepals.net.dialer import ServerLink
 
 
 class OwnAdapter(nn.Module):
@@ -46,33 +41,6 @@ def _fresh(name: str, shape: tuple[int, int], how: bool | str) -> torch.Tensor:
     if how and ".lora_B." in name:
         return torch.zeros(shape)
     return torch.randn(shape) / shape[0] if how == "gaussian" else (2 * torch.rand(shape) - 1) / math.sqrt(shape[1])
-
-
-@dataclass(frozen=True, eq=False)
-class Chosen:
-    """It does not change, so a session that is rebuilt computes what it did before."""
-
-    name: str = ""  # of a hosted adapter
-    digest: str = ""
-    lora: Lora | None = None  # or the client's own
-    _parts: dict[Blocks, Lora | None] = field(default_factory=dict, init=False)
-
-    def is_same(self, other: "Chosen") -> bool:
-        if self.lora is None or other.lora is None:
-            return self.digest == other.digest and self.lora is other.lora
-        return self.lora.layers == other.lora.layers and torch.equal(self.lora.weights, other.lora.weights)
-
-    def offer(self, link: ServerLink, key: bytes, blocks: Blocks) -> str:
-        """Its digest at this server. It is sent ahead of the request `key`, unless the server should still have it."""
-        if self.lora is not None and blocks not in self._parts:
-            self._parts[blocks] = self.lora.within(blocks)
-        if (part := self._parts.get(blocks)) is None:
-            return self.digest
-        part.check_fits_a_frame()
-        if part.digest not in link.lent:
-            link.send(Lend(key, part.layers), {"weights": encode(part.weights)})
-            link.lent[:] = [*link.lent, part.digest][-IDLE_ADAPTERS_PER_PEER:]
-        return part.digest
 
 
 def lora_of(own: OwnAdapter | None) -> Lora | None:

@@ -6,7 +6,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from tepals.client.swarm.manager import RemoteSequenceManager
-from tepals.client.training.adapters import Chosen
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.training.microbatches import Gradients, Passes, micro_batches
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
@@ -17,7 +17,7 @@ class RemoteCall:
     """One batch's way through some blocks, and back."""
 
     def __init__(
-        self, manager: RemoteSequenceManager, blocks: Blocks, inputs: Inputs, adapter: Chosen, dropout: float
+        self, manager: RemoteSequenceManager, blocks: Blocks, inputs: Inputs, adapter: PinnedAdapter, dropout: float
     ) -> None:
         self._manager, self._blocks, self._inputs, self._adapter, self._dropout = (
             manager,

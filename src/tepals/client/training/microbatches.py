@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from tepals.client.config import ClientConfig
+from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.swarm.planner import Planner
 from tepals.client.swarm.servers import SwarmView
-from tepals.client.training.adapters import Chosen
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import Frame
@@ -72,7 +72,7 @@ class Passes:
     """Lives on the client's event loop, for one forward or one backward."""
 
     def __init__(
-        self, view: SwarmView, settings: ClientConfig, blocks: Blocks, adapter: Chosen, dropout: float
+        self, view: SwarmView, settings: ClientConfig, blocks: Blocks, adapter: PinnedAdapter, dropout: float
     ) -> None:
         self._view, self._settings, self._blocks, self._adapter, self._dropout = (
             view,

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tepals.client.session.sequential import RemoteSequential
 from tepals.client.training.adapters import OwnAdapter
 from tepals.client.training.saving import save
 from tepals.core.errors import CheckpointError, InvalidRequestError
@@ -23,12 +21,8 @@ class Trainable:
     config: Any
     base_model: Any
     layers_path: str
+    remote_blocks: Any
     new_parts: tuple[str, ...] = ()  # parameters that the checkpoint lacks, such as a classifier's
-
-    @property
-    def remote_blocks(self) -> RemoteSequential:
-        blocks: RemoteSequential = attrgetter(self.layers_path)(self)
-        return blocks
 
     def add_adapter(self, adapter_config: Any) -> None:
         """Gives the model a new LoRA adapter, as a peft `LoraConfig` describes it. Its weights stay on this machine."""
@@ -83,7 +77,8 @@ class Trainable:
         return self
 
     def _own_adapter(self) -> OwnAdapter:
-        if (adapter := self.remote_blocks.adapter) is None:
+        adapter: OwnAdapter | None = self.remote_blocks.adapter
+        if adapter is None:
             raise InvalidRequestError("This model has no adapter of its own. Give it one with add_adapter")
         return adapter
 

@@ -11,7 +11,7 @@ from tepals.core.limits import PAGE_TOKENS
 from tepals.core.pages import PageTable, pages_for
 from tepals.model.attention.pool import PagePool
 from tepals.model.attention.sdpa import Group, Scoring, attend
-from tepals.model.lora.lora import Lora, Mix
+from tepals.model.lora.lora import Lora, LoraBatch
 from tepals.model.states.inputs import Inputs
 
 _SHORT_CONTEXT = 64  # contexts up to this long attend together; longer ones, with those within a factor of two
@@ -26,7 +26,7 @@ class Segment:
     table: PageTable
     copies: Sequence[tuple[int, int]] = ()  # pages to copy first, as (from, to)
     padded: bool = False  # whether the session has ever had padding
-    near: "Segment | None" = None  # the same, as sliding blocks hold it: without the pages that they have let go
+    sliding: "Segment | None" = None  # the same, as sliding blocks hold it: without the pages that they have let go
     order: Sequence[int] | None = None  # for a family that is not paged: how to reorder the rows first
     memory: dict[str, Any] = field(default_factory=dict)  # and where its cache stays between steps
     lora: Lora | None = None
@@ -124,23 +124,27 @@ class PackedBatch:
             None
         ]
         self.has_prompts = any(segment.inputs.prompts is not None for segment in segments)
-        self.mix = Mix.of([(part.lora, size) for part, size in zip(parts, self._sizes, strict=True)], shard, len(pools))
-        self._layout = self._full = self._near = layout(parts, pool, dtype)
+        self.loras = LoraBatch.of(
+            [(part.lora, size) for part, size in zip(parts, self._sizes, strict=True)], shard, len(pools)
+        )
+        self._layout = self._full = self._sliding_layout = layout(parts, pool, dtype)
         self._sliding: Collection[int] = ()
-        if pool.near is not None:
-            self._sliding = pool.near.blocks
-            self._near = layout([part.near or part for part in parts], pool.near.pool, dtype, pool.near.window)
+        if pool.sliding is not None:
+            self._sliding = pool.sliding.blocks
+            self._sliding_layout = layout(
+                [part.sliding or part for part in parts], pool.sliding.pool, dtype, pool.sliding.window
+            )
 
     @property
     def window(self) -> int:
         """That of the block that has just stored its states, or 0."""
         return self._layout.window
 
-    def far(self) -> torch.Tensor | None:
+    def long_rope(self) -> torch.Tensor | None:
         inputs = [segment.inputs for segment in self._segments]
-        if all(each.far is None for each in inputs):
+        if all(each.long_rope is None for each in inputs):
             return None
-        return join([each.is_far().flatten() for each in inputs]).to(self.hidden.device)[None]
+        return join([each.is_long_rope().flatten() for each in inputs]).to(self.hidden.device)[None]
 
     def unpack(self, hidden: torch.Tensor) -> list[torch.Tensor]:
         """Each segment's part of `hidden`, in the order in which they were given."""
@@ -160,7 +164,7 @@ class PackedBatch:
 
     def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Writes the new tokens' states, and returns every row's context. All are [tokens, heads, head size]."""
-        self._layout = self._near if block in self._sliding else self._full
+        self._layout = self._sliding_layout if block in self._sliding else self._full
         return self._layout.store(block, keys, values)
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:

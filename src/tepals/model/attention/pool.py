@@ -9,7 +9,7 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
 
 
-class Near(NamedTuple):
+class SlidingPool(NamedTuple):
     """The smaller pool of the blocks that see only a window."""
 
     pool: "PagePool"
@@ -24,8 +24,8 @@ class PagePool:
     used therefore cost nothing.
     """
 
-    def __init__(self, pages: int, device: torch.device, near: Near | None = None) -> None:
-        self.pages, self.device, self.near = pages, device, near
+    def __init__(self, pages: int, device: torch.device, sliding: SlidingPool | None = None) -> None:
+        self.pages, self.device, self.sliding = pages, device, sliding
         self.attended = torch.ones(pages * PAGE_TOKENS, dtype=torch.bool, device=device)  # False for padding
         self.blocks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each [slots, heads, head size]
 

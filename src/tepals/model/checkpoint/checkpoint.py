@@ -21,7 +21,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from tepals.core.errors import CheckpointError
 from tepals.core.sanitize import one_line
-from tepals.model.checkpoint.disk_cache import Shelf
+from tepals.model.checkpoint.disk_cache import DiskCache
 from tepals.model.families.introspect import as_language_model, find_layers, skeleton
 from tepals.model.result_cache import remembered
 
@@ -175,8 +175,11 @@ class Checkpoint:
             yield self.file(name)
             return
         (digest, size), path = published, self.folder / name
-        shelf, blob = Shelf(self.folder.parents[2], self.max_disk_space), self.folder.parents[1] / "blobs" / digest
-        with shelf.holding(path, blob, size, lambda part: self._complete(part, name, digest, size)):
+        disk_cache, blob = (
+            DiskCache(self.folder.parents[2], self.max_disk_space),
+            self.folder.parents[1] / "blobs" / digest,
+        )
+        with disk_cache.holding(path, blob, size, lambda part: self._complete(part, name, digest, size)):
             if _sha256(self.file(name)) != digest:
                 raise CheckpointError(f"{path.resolve()} does not match the Hub's hash. Delete it, and try again")
             yield path

@@ -30,7 +30,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class DiskCache:
     cache: Path
     max_bytes: int | None
 

@@ -148,7 +148,7 @@ def _kept(shape: Sequence[int], dropout: float, seed: int, device: torch.device)
 
 
 @dataclass(frozen=True)
-class Mix:
+class LoraBatch:
     """The adapters of one pass on one device: each with the number of consecutive tokens that it applies to."""
 
     parts: Sequence[tuple[Lora | None, int]]
@@ -156,7 +156,7 @@ class Mix:
     shards: int = 1
 
     @classmethod
-    def of(cls, parts: Sequence[tuple[Lora | None, int]], shard: int = 0, shards: int = 1) -> "Mix | None":
+    def of(cls, parts: Sequence[tuple[Lora | None, int]], shard: int = 0, shards: int = 1) -> "LoraBatch | None":
         runs = [(lora, sum(size for _, size in run)) for lora, run in itertools.groupby(parts, lambda part: part[0])]
         return cls(runs, shard, shards) if any(lora for lora, _ in runs) else None
 

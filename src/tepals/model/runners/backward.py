@@ -15,7 +15,7 @@ _Graph = tuple[torch.Tensor, dict[str, torch.Tensor]]  # a block's output, and t
 
 
 @dataclass(eq=False)
-class Crossing:
+class TrainingPass:
     """Some inputs on their way through some blocks, and back."""
 
     span: Span

@@ -54,7 +54,7 @@ def cuda_capture(device: torch.device) -> Capture:
 class _Bucket:
     """Stands in for a `PackedBatch`, and works its layout out on the device."""
 
-    mix = None
+    loras = None
 
     def __init__(self, pool: PagePool, rows: int, pages: int, width: int, dtype: torch.dtype) -> None:
         self._pool, self._context = pool, pages * PAGE_TOKENS

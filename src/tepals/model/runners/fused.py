@@ -13,7 +13,7 @@ from torch import nn
 from tepals.core.blocks import Blocks
 from tepals.model.attention.batch import PackedBatch
 from tepals.model.attention.sdpa import Scoring
-from tepals.model.lora.lora import Mix
+from tepals.model.lora.lora import LoraBatch
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 
@@ -58,25 +58,25 @@ class FusedBlock(nn.Module):
     def forward(self, hidden: torch.Tensor, batch: PackedBatch, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         query_heads, key_heads = self.heads
 
-        qkv = self._product("qkv", self._norm(hidden, 0), batch.mix).view(len(hidden), -1, self.head_size)
+        qkv = self._product("qkv", self._norm(hidden, 0), batch.loras).view(len(hidden), -1, self.head_size)
         turning, values = qkv.split_with_sizes((query_heads + key_heads, key_heads), 1)
         turned = torch.addcmul(turning * cos, turning.roll(self.head_size // 2, -1), sin)
         queries, keys = turned.split_with_sizes(self.heads, 1)
         keys, values = batch.store(self.block, keys, values)
-        hidden = hidden + self._product("out", batch.attend(queries, keys, values, self.scoring), batch.mix)
+        hidden = hidden + self._product("out", batch.attend(queries, keys, values, self.scoring), batch.loras)
 
-        gate, up = self._product("gate_up", self._norm(hidden, 1), batch.mix).chunk(2, 1)
-        return hidden + self._product("down", self.activation(gate) * up, batch.mix)
+        gate, up = self._product("gate_up", self._norm(hidden, 1), batch.loras).chunk(2, 1)
+        return hidden + self._product("down", self.activation(gate) * up, batch.loras)
 
     def _norm(self, hidden: torch.Tensor, nth: int) -> torch.Tensor:
         return torch.rms_norm(hidden, hidden.shape[-1:], self.gains[nth], self.epsilon)
 
-    def _product(self, name: str, states: torch.Tensor, mix: Mix | None) -> torch.Tensor:
+    def _product(self, name: str, states: torch.Tensor, loras: LoraBatch | None) -> torch.Tensor:
         product: torch.Tensor = getattr(self, name).forward(states)
-        if mix is None or mix.targets(self.block).isdisjoint(_PRODUCTS[name]):
+        if loras is None or loras.targets(self.block).isdisjoint(_PRODUCTS[name]):
             return product
         parts = zip(_PRODUCTS[name], product.split_with_sizes(self._widths[name], 1), strict=True)
-        return torch.cat([mix.add(self.block, target, states, part) for target, part in parts], 1)
+        return torch.cat([loras.add(self.block, target, states, part) for target, part in parts], 1)
 
 
 class FusedBlocks(nn.Module):

@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 from tepals.core.blocks import Blocks
 from tepals.core.errors import ForgottenError
 from tepals.model.attention.batch import Segment
-from tepals.model.lora.lora import Lora, Mix
+from tepals.model.lora.lora import Lora, LoraBatch
 from tepals.model.runners.hf_paged import StockBlocks
 from tepals.model.states.inputs import Inputs
 
@@ -90,10 +90,10 @@ def _advance(
     if past.cache is not None:
         _answer_for_absent_layers(past.cache, blocks, position)
     past.mask = torch.cat([past.mask, inputs.attended().to(past.mask)], 1)
-    far = None if inputs.far is None else inputs.far.bool().to(device)
-    given = inputs.hidden.to(dtype).to(device), blocks, inputs.positions(position).to(device), far, prompted
-    mix = Mix.of([(lora, inputs.rows * inputs.length)])
-    hidden, output = stack.run(*given, mix, attention_mask=past.mask, cache=past.cache, use_cache=use_cache)
+    long_rope = None if inputs.long_rope is None else inputs.long_rope.bool().to(device)
+    given = inputs.hidden.to(dtype).to(device), blocks, inputs.positions(position).to(device), long_rope, prompted
+    loras = LoraBatch.of([(lora, inputs.rows * inputs.length)])
+    hidden, output = stack.run(*given, loras, attention_mask=past.mask, cache=past.cache, use_cache=use_cache)
     past.cache = output.cache
     return hidden
 

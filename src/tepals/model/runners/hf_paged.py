@@ -26,7 +26,7 @@ from tepals.model.families.introspect import (
     with_layers,
 )
 from tepals.model.families.traits import Family, short_rope_limit
-from tepals.model.lora.lora import Mix
+from tepals.model.lora.lora import LoraBatch
 
 Prompter = Callable[[torch.Tensor, int], torch.Tensor]  # adds the prompts for a pass's nth block
 
@@ -105,7 +105,7 @@ class StockBlocks(nn.Module):
 
     def forward(self, batch: PackedBatch, blocks: Blocks) -> torch.Tensor:
         with attending_by(batch):
-            given = batch.hidden[None], blocks, batch.position_ids, batch.far(), batch.prompted, batch.mix
+            given = batch.hidden[None], blocks, batch.position_ids, batch.long_rope(), batch.prompted, batch.loras
             return self.run(*given, cache=batch, use_cache=True)[0][0]
 
     def run(
@@ -113,9 +113,9 @@ class StockBlocks(nn.Module):
         hidden: torch.Tensor,
         blocks: Blocks,
         position_ids: torch.Tensor,
-        far: torch.Tensor | None,
+        long_rope: torch.Tensor | None,
         prompted: Prompter = lambda hidden, _: hidden,
-        mix: Mix | None = None,
+        loras: LoraBatch | None = None,
         **arguments: Any,
     ) -> tuple[torch.Tensor, Any]:
         """The decoder prepares each layer's arguments, but the states pass from layer to layer behind its back.
@@ -129,14 +129,14 @@ class StockBlocks(nn.Module):
             nonlocal hidden
             if blocks.start <= block < blocks.end:
                 layer = self.held[str(block)]
-                with nullcontext() if mix is None else mix.hooked(block, layer):
+                with nullcontext() if loras is None else loras.hooked(block, layer):
                     output = layer(prompted(hidden, block - blocks.start), *args, **kwargs)
                 hidden = output[0] if results else output
             return as_result(passed, results)
 
         twin = with_layers(self.decoder, self._name, stand_ins(run_layer, self._labels))
         if limit := short_rope_limit(self.decoder.config):
-            vars(twin)["rotary_emb"] = partial(_longrope, self.decoder.rotary_emb, limit, far)
+            vars(twin)["rotary_emb"] = partial(_longrope, self.decoder.rotary_emb, limit, long_rope)
         if self._takes_positions:
             arguments["position_ids"] = position_ids
         output = twin.forward(inputs_embeds=hidden.detach().clone(), **arguments)  # some decoders add to it in place
@@ -144,10 +144,12 @@ class StockBlocks(nn.Module):
 
 
 def _longrope(
-    stock: nn.Module, limit: int, far: torch.Tensor | None, hidden: torch.Tensor, position_ids: torch.Tensor
+    stock: nn.Module, limit: int, long_rope: torch.Tensor | None, hidden: torch.Tensor, position_ids: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
     """The stock module goes by the furthest position in a pass. Here each token goes by that of its own call."""
-    far = position_ids >= limit if far is None else far | (position_ids >= limit)
-    near_tables = stock(hidden, position_ids.clamp(max=limit - 1))
-    far_tables = stock(hidden, nn.functional.pad(position_ids, (0, 1), value=limit))
-    return tuple(torch.where(far[..., None], a[:, :-1], b) for a, b in zip(far_tables, near_tables, strict=True))
+    long_rope = position_ids >= limit if long_rope is None else long_rope | (position_ids >= limit)
+    short_tables = stock(hidden, position_ids.clamp(max=limit - 1))
+    long_tables = stock(hidden, nn.functional.pad(position_ids, (0, 1), value=limit))
+    return tuple(
+        torch.where(long_rope[..., None], a[:, :-1], b) for a, b in zip(long_tables, short_tables, strict=True)
+    )

@@ -31,7 +31,7 @@ class NativeStep:
 
     @classmethod
     def of(cls, stack: FusedBlocks, pool: PagePool, dtype: torch.dtype) -> Self | None:
-        if dtype != torch.float32 or pool.near is not None:
+        if dtype != torch.float32 or pool.sliding is not None:
             return None
         return cls(stack, pool) if all(_is_native(stack.block(int(number))) for number in stack.held) else None
 

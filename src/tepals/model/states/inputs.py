@@ -14,8 +14,8 @@ from tepals.core.limits import MAX_ROWS
 from tepals.model.states.codec import decode, encode, small_bytes
 from tepals.model.states.compression import compress, expand
 
-TOKEN_MARKS = ("mask", "position_ids", "far")  # they are the same for every block
-_NAMES = ("hidden", "prompts", *TOKEN_MARKS)
+_WIRE_NAMES = {"prompts": "prompts", "mask": "mask", "position_ids": "position_ids", "long_rope": "far"}  # by field
+TOKEN_MARKS = ("mask", "position_ids", "far")  # the tensors of a frame that are the same for every block
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -32,7 +32,7 @@ class Inputs:
     mask: torch.Tensor | None = None  # [rows, length], 0 for padding
     position_ids: torch.Tensor | None = None  # [rows, length]; by default, the positions in the session
     prompts: torch.Tensor | None = None  # [blocks, rows or 1, prefix, hidden size], added before each block
-    far: torch.Tensor | None = None  # [rows, length], 1 if the token's call reached past longrope's short range
+    long_rope: torch.Tensor | None = None  # [rows, length], 1 if the token's call reached past longrope's short range
 
     @property
     def rows(self) -> int:
@@ -44,18 +44,21 @@ class Inputs:
 
     @classmethod
     def decode(cls, tensors: Mapping[str, RawTensor]) -> "Inputs":
-        return cls(expand(tensors), **{name: decode(tensors[name]) for name in _NAMES[1:] if name in tensors})
+        others = {field: decode(tensors[name]) for field, name in _WIRE_NAMES.items() if name in tensors}
+        return cls(expand(tensors), **others)
 
     def encode(self, compression: str | None = None) -> dict[str, RawTensor]:
-        others = {name: encode(tensor) for name in _NAMES[1:] if (tensor := getattr(self, name)) is not None}
+        others = {
+            name: encode(each) for field, name in _WIRE_NAMES.items() if (each := getattr(self, field)) is not None
+        }
         return compress(self.hidden, compression) | others
 
     def attended(self) -> torch.Tensor:
         """[rows, length]: False for padding."""
         return torch.ones(self.rows, self.length, dtype=torch.bool) if self.mask is None else self.mask != 0
 
-    def is_far(self) -> torch.Tensor:
-        return torch.zeros(self.rows, self.length, dtype=torch.bool) if self.far is None else self.far != 0
+    def is_long_rope(self) -> torch.Tensor:
+        return torch.zeros(self.rows, self.length, dtype=torch.bool) if self.long_rope is None else self.long_rope != 0
 
     def positions(self, start: int) -> torch.Tensor:
         """[rows, length], for a step at position `start`."""
@@ -66,12 +69,14 @@ class Inputs:
     def reaching(self, end: int, limit: int | None) -> "Inputs":
         """As a part of a call whose positions stop before `end`, in a model whose short range has this `limit`."""
         return (
-            replace(self, far=torch.ones(self.rows, self.length, dtype=torch.uint8)) if limit and end > limit else self
+            replace(self, long_rope=torch.ones(self.rows, self.length, dtype=torch.uint8))
+            if limit and end > limit
+            else self
         )
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for name in _NAMES if (tensor := getattr(self, name)) is not None)
+        return sum(tensor.nbytes for tensor in vars(self).values() if tensor is not None)
 
     def between(self, start: int, end: int) -> "Inputs":
         """Positions `start:end` of the step."""
@@ -82,7 +87,7 @@ class Inputs:
             None if self.mask is None else self.mask[:, start:end],
             None if self.position_ids is None else self.position_ids[:, start:end],
             None if self.prompts is None or start >= self.prompts.shape[2] else self.prompts[:, :, start:end],
-            None if self.far is None else self.far[:, start:end],
+            None if self.long_rope is None else self.long_rope[:, start:end],
         )
 
     def select(self, rows: torch.Tensor) -> "Inputs":
@@ -91,7 +96,7 @@ class Inputs:
             None if self.mask is None else self.mask[rows],
             None if self.position_ids is None else self.position_ids[rows],
             self.prompts if self.prompts is None or self.prompts.shape[1] == 1 else self.prompts[:, rows],
-            None if self.far is None else self.far[rows],
+            None if self.long_rope is None else self.long_rope[rows],
         )
 
     def for_part(self, part: Blocks, whole: Blocks, hidden: torch.Tensor) -> "Inputs":
@@ -111,7 +116,7 @@ class Inputs:
         for name, tensor, dtype in (
             ("mask", self.mask, torch.uint8),
             ("position_ids", self.position_ids, torch.int64),
-            ("far", self.far, torch.uint8),
+            ("far", self.long_rope, torch.uint8),
         ):
             if tensor is not None and (tensor.shape != hidden.shape[:2] or tensor.dtype != dtype):
                 raise InvalidRequestError(
