@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import msgspec
 import pytest
 from hypothesis import given
@@ -6,7 +8,8 @@ from hypothesis import strategies as st
 from tepals.core.errors import ProtocolError
 from tepals.core.frames import PREFIX, Frame, FrameReader, RawTensor, encode_frame
 from tepals.core.limits import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
-from tepals.core.messages import Heartbeat, Ping, Step, Target
+from tepals.core.messages import KINDS, Heartbeat, Ping, Step, Target
+from tests.strategies import MSGPACK_VALUES
 
 KEY = bytes(range(16))
 STEP = Frame(
@@ -75,3 +78,12 @@ def test_a_damaged_frame_is_refused_or_consistent(damage):
     except ProtocolError:
         return
     assert all(read(wire(frame)) == [frame] for frame in frames)
+
+
+@given(st.sampled_from(sorted(KINDS)), st.data())
+def test_any_header_is_refused_or_well_typed(kind, data):
+    fields = data.draw(st.dictionaries(st.sampled_from([*KINDS[kind].__struct_fields__, "other"]), MSGPACK_VALUES))
+    header = msgspec.msgpack.encode([{"session": bytes(16)} | fields, data.draw(st.just([]) | MSGPACK_VALUES)])
+    with suppress(ProtocolError):
+        ((message, _),) = FrameReader().feed(PREFIX.pack(b"TP", 1, kind, len(header), 0) + header)
+        assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=KINDS[kind]) == message

@@ -1,8 +1,8 @@
-"""Whose claim to a server's pages is better.
+"""Orders sessions for KV-cache admission and preemption.
 
-Age decides. It comes from the client, so every server ranks sessions alike, the oldest in the swarm never waits, and no
-circle of sessions can wait on each other. But a client can lie about age, so it counts only within limits: beyond an
-equal share of the pages, it counts only for a peer's oldest session, and not at all once another peer has waited long.
+The older session has priority; `scheduler.py` says why that avoids deadlock. But age comes from the client, which can
+lie, so it counts only within a quota: an equal part of the pages for each peer. Beyond its quota, only a peer's oldest
+session keeps its priority. If another peer starves, even that one is demoted for a while.
 """
 
 from collections import Counter
@@ -12,10 +12,12 @@ from typing import NamedTuple
 STARVING_SECONDS = 5.0
 DEMOTED_SECONDS = 60.0
 
-Rank = tuple[bool, float, bytes]  # the lower, the better
+Priority = tuple[bool, float, bytes]  # (demoted, born, key); the lowest value goes first
 
 
-class Claim(NamedTuple):
+class PageDemand(NamedTuple):
+    """What one session asks of the cache. These sort oldest first."""
+
     born: float
     key: bytes
     peer: str
@@ -24,19 +26,24 @@ class Claim(NamedTuple):
 
 
 class Fairness:
+    """Computes priorities, and remembers which peers are demoted."""
+
     def __init__(self) -> None:
         self._demoted_until: dict[str, float] = {}
 
-    def rank(self, claims: Iterable[Claim], total: int, now: float) -> dict[bytes, Rank]:
-        claims, held = sorted(claims), Counter[str]()
-        share, excess = total / max(1, len({claim.peer for claim in claims if claim.pages})), set()
-        for claim in claims:
-            if held[claim.peer] and held[claim.peer] + claim.pages > share:
-                excess.add(claim.key)
-            held[claim.peer] += claim.pages
+    def priorities(self, demands: Iterable[PageDemand], total: int, now: float) -> dict[bytes, Priority]:
+        """Each session's priority, by its key, in a cache of `total` pages."""
+        demands = sorted(demands)
+        quota = total / max(1, len({demand.peer for demand in demands if demand.pages}))
+        held = Counter[str]()
+        excess = set()
+        for demand in demands:
+            if held[demand.peer] and held[demand.peer] + demand.pages > quota:
+                excess.add(demand.key)
+            held[demand.peer] += demand.pages
         demoted = self._demoted_until = {peer: until for peer, until in self._demoted_until.items() if until > now}
-        modest = (claim for claim in claims if claim.key not in excess and claim.pages <= share)
-        for starving in {claim.peer for claim in modest if claim.waited > STARVING_SECONDS} - demoted.keys():
-            greedy = (peer for peer, pages in held.items() if pages > share and peer != starving)
-            demoted |= dict.fromkeys(greedy, now + DEMOTED_SECONDS)
-        return {claim.key: (claim.key in excess or claim.peer in demoted, claim.born, claim.key) for claim in claims}
+        within_quota = (demand for demand in demands if demand.key not in excess and demand.pages <= quota)
+        for starving in {demand.peer for demand in within_quota if demand.waited > STARVING_SECONDS} - demoted.keys():
+            over_quota = (peer for peer, pages in held.items() if pages > quota and peer != starving)
+            demoted |= dict.fromkeys(over_quota, now + DEMOTED_SECONDS)
+        return {each.key: (each.key in excess or each.peer in demoted, each.born, each.key) for each in demands}

@@ -20,7 +20,7 @@ from tepals.server.adapters import Adapters
 from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
 from tepals.server.neighbours import Neighbours
-from tepals.server.sessions import Request, Sessions
+from tepals.server.sessions import Sessions, StepJob
 from tepals.server.training import TrainingQueue
 
 CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the interpreter
@@ -29,7 +29,7 @@ CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's prog
 class Handler:
     def __init__(
         self,
-        scheduler: Scheduler[Request],
+        scheduler: Scheduler[StepJob],
         config: PreTrainedConfig,
         model: str,
         hosted: Mapping[str, Lora],
@@ -42,7 +42,7 @@ class Handler:
         self.changed = asyncio.Event()  # there may be work for the worker
         self.unavailable: str | None = "it is still loading"  # why new work is refused, if it is
         self.sessions = Sessions(scheduler, config, neighbours, rules, backlog, self.changed)
-        self.passes = TrainingQueue(backlog, self.changed, rules)
+        self.training = TrainingQueue(backlog, self.changed, rules)
         self._adapters = Adapters(config, hosted, limits.CAPPED_LENT_BYTES if capped else limits.MAX_LENT_BYTES)
         self._model, self._span = model, Blocks(0, 0)
         self._links: set[Link] = set()
@@ -50,7 +50,7 @@ class Handler:
 
     @property
     def tokens_served(self) -> int:
-        return self.sessions.tokens_served + self.passes.tokens_served
+        return self.sessions.tokens_served + self.training.tokens_served
 
     async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
@@ -65,24 +65,24 @@ class Handler:
         finally:
             self._links.discard(link)
             self.sessions.drop(link)
-            self.passes.drop(link)
+            self.training.drop(link)
 
     def admit(self, span: Span) -> None:
         self._span, self.unavailable = span.settings.blocks, None
         self._adapters.place(self._span)
-        self.passes.admit(span)
+        self.training.admit(span)
 
     async def drain(self, timeout: float) -> None:
         """Serves the work that it has until that moves, ends or falls idle, or the time is up."""
         self.unavailable, deadline = "it is giving up these blocks", time.monotonic() + timeout
-        self.sessions.ask_to_leave()
-        while time.monotonic() < deadline and (self.passes.current() or not self.sessions.are_idle()):
+        self.sessions.announce_drain()
+        while time.monotonic() < deadline and (self.training.current() or not self.sessions.are_idle()):
             await asyncio.sleep(0.05)
         self.refuse_all(self.unavailable)
 
     def refuse_all(self, reason: str) -> None:
         self.sessions.refuse_all(Fault.FAILED, reason)
-        self.passes.refuse_all(Fault.FAILED, reason)
+        self.training.refuse_all(Fault.FAILED, reason)
 
     def shut(self) -> None:
         self.unavailable = "it is stopping"
@@ -111,12 +111,12 @@ class Handler:
                 case Pass():
                     self._check_served(message)
                     lora = self._adapters.find(link.peer, message.adapter)
-                    self.passes.submit(
+                    self.training.submit(
                         link, message, frame.tensors, lora, not self._adapters.is_hosted(message.adapter)
                     )
                 case _:
                     if isinstance(message, Close):
-                        self.passes.drop(link, message.session)
+                        self.training.drop(link, message.session)
                     self.sessions.on_message(link, message, frame.tensors)
         except RefusedError as refusal:
             link.send(Refusal(message.session, refusal.fault, refusal.reason))
@@ -125,8 +125,8 @@ class Handler:
 
     def _let_adapters_go(self) -> None:
         """What is kept only in case it is wanted again must not keep a new adapter out."""
-        self.sessions.end_parked_with_adapters()
-        self.passes.forget_kept()
+        self.sessions.evict_parked_with_adapters()
+        self.training.forget_kept()
 
     def _check_served(self, request: Opening) -> None:
         if self.unavailable is not None:

@@ -30,7 +30,7 @@ class Neighbours:
         self._known = {record.peer for record in records}
         return records
 
-    def pass_on(self, peer: str, step: Step, tensors: Mapping[str, RawTensor]) -> None:
+    def forward(self, peer: str, step: Step, tensors: Mapping[str, RawTensor]) -> None:
         """This is best effort: the client has the same output, and carries it if it does not arrive."""
         if self._send(peer, step, tensors) or len(self._held) >= _MOST_HELD:
             return

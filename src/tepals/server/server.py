@@ -16,11 +16,11 @@ import psutil
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError
-from tepals.core.pages import PageLedger
+from tepals.core.pages import PageAllocator
 from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONLINE, ServerRecord
 from tepals.core.retry import doubling
 from tepals.core.sanitize import one_line
-from tepals.core.scheduler import Scheduler, Window
+from tepals.core.scheduler import Scheduler, SlidingWindow
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
 from tepals.model.span import Span, SpanSettings
@@ -35,7 +35,7 @@ from tepals.server.measure import Speeds, measure_compute
 from tepals.server.neighbours import Neighbours
 from tepals.server.placer import choose_span, wait_for_better_span
 from tepals.server.plan import load_first_span, make_plan
-from tepals.server.sessions import Request
+from tepals.server.sessions import StepJob
 from tepals.server.status import Status
 from tepals.server.worker import Worker
 
@@ -92,7 +92,7 @@ class Server:
         self._plan = plan = await self._compute.run(lambda: make_plan(self._checkpoint, self._config))
         model = await self._compute.run(lambda: self._checkpoint.fingerprint)
         logger.info("Model %s has the fingerprint %s", self._checkpoint.name, model)
-        self._scheduler = Scheduler[Request](PageLedger(0), self._config.prefill_tokens, plan.pass_tokens)
+        self._scheduler = Scheduler[StepJob](PageAllocator(0), self._config.prefill_tokens, plan.pass_tokens)
         self._handler = Handler(self._scheduler, plan.model, model, plan.adapters, self._neighbours, self._config)
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
@@ -143,7 +143,7 @@ class Server:
         return {
             "sessions": self._scheduler.running,
             "tokens_served": self._handler.tokens_served,
-            "cache_tokens": self._scheduler.ledger.total * limits.PAGE_TOKENS,
+            "cache_tokens": self._scheduler.allocator.total * limits.PAGE_TOKENS,
             "free_tokens": self._scheduler.free_pages * limits.PAGE_TOKENS,
             "queue_seconds": self._worker.wait_seconds if self._worker else 0.0,
         }
@@ -165,9 +165,10 @@ class Server:
         logger.info("Loading blocks %s in %s on %s", blocks, _name(settings.dtype), devices)
         if previous is None:
             span = await self._compute.run(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
-            scheduler, pool = self._scheduler, span.pools[0]
-            scheduler.ledger = PageLedger(pool.pages)
-            scheduler.window = pool.sliding and Window(pool.sliding.window, PageLedger(pool.sliding.pool.pages))
+            pool = span.pools[0]
+            self._scheduler.allocator = PageAllocator(pool.pages)
+            if sliding := pool.sliding:
+                self._scheduler.sliding_window = SlidingWindow(sliding.window, PageAllocator(sliding.pool.pages))
         else:
             span = await self._compute.run(lambda: load_span(self._checkpoint, settings, previous))
         self._scheduler.state_tokens = await self._compute.run(span.state_tokens)

@@ -31,7 +31,7 @@ _MOST_KEPT = 4
 
 
 @dataclass(eq=False)
-class Waiting:
+class TrainingJob:
     link: Link
     key: bytes
     training_pass: TrainingPass
@@ -46,8 +46,8 @@ class Waiting:
 class TrainingQueue:
     def __init__(self, backlog: Backlog, changed: asyncio.Event, rules: ServerConfig) -> None:
         self._backlog, self._changed, self._rules = backlog, changed, rules
-        self._lines: dict[str, deque[Waiting]] = {}  # by peer; they take turns
-        self._kept: list[Waiting] = []  # forward passes that are done, oldest first
+        self._lines: dict[str, deque[TrainingJob]] = {}  # by peer; they take turns
+        self._kept: list[TrainingJob] = []  # forward passes that are done, oldest first
         self.tokens_served = 0
 
     def admit(self, span: Span) -> None:
@@ -70,51 +70,51 @@ class TrainingQueue:
                 raise InvalidRequestError(f"The gradient must be finite floats of shape {list(inputs.hidden.shape)}")
         self._backlog.add(link.peer, nbytes := sum(len(tensor.data) for tensor in tensors.values()))
         training_pass = TrainingPass(self._span, inputs, seeded, blocks, learns)
-        waiting = Waiting(link, request.session, training_pass, gradient, _content(request, tensors), nbytes, lora)
-        self._lines.setdefault(link.peer, deque()).append(waiting)
+        job = TrainingJob(link, request.session, training_pass, gradient, _content(request, tensors), nbytes, lora)
+        self._lines.setdefault(link.peer, deque()).append(job)
         self._changed.set()
 
-    def current(self) -> Waiting | None:
+    def current(self) -> TrainingJob | None:
         return next((line[0] for line in self._lines.values()), None)
 
-    def work_of(self, waiting: Waiting) -> Work:
-        waiting.work = waiting.work or self._begin(waiting)
-        return waiting.work
+    def work_of(self, job: TrainingJob) -> Work:
+        job.work = job.work or self._begin(job)
+        return job.work
 
-    def finish(self, waiting: Waiting, results: Mapping[str, torch.Tensor]) -> None:
+    def finish(self, job: TrainingJob, results: Mapping[str, torch.Tensor]) -> None:
         if not all(map(is_finite, results.values())):
-            self.refuse(waiting, Fault.OVERFLOW, f"a pass overflowed, on its way as {results['hidden'].dtype}")
-        elif self._remove(waiting):
-            self.tokens_served += waiting.training_pass.inputs.rows * waiting.training_pass.inputs.length
-            if waiting.graph_bytes:
-                self._kept.append(waiting)
-            waiting.link.send(Output(waiting.key, 0), {name: encode(tensor) for name, tensor in results.items()})
+            self.refuse(job, Fault.OVERFLOW, f"a pass overflowed, on its way as {results['hidden'].dtype}")
+        elif self._remove(job):
+            self.tokens_served += job.training_pass.inputs.rows * job.training_pass.inputs.length
+            if job.graph_bytes:
+                self._kept.append(job)
+            job.link.send(Output(job.key, 0), {name: encode(tensor) for name, tensor in results.items()})
 
-    def refuse(self, waiting: Waiting, fault: Fault, reason: str) -> None:
-        if self._remove(waiting):
-            waiting.link.send(Refusal(waiting.key, fault, reason))
+    def refuse(self, job: TrainingJob, fault: Fault, reason: str) -> None:
+        if self._remove(job):
+            job.link.send(Refusal(job.key, fault, reason))
 
     def forget_kept(self) -> None:
         self._kept.clear()
 
     def refuse_all(self, fault: Fault, reason: str) -> None:
         self.forget_kept()
-        for waiting in [waiting for line in self._lines.values() for waiting in line]:
-            self.refuse(waiting, fault, reason)
+        for job in [job for line in self._lines.values() for job in line]:
+            self.refuse(job, fault, reason)
 
     def drop(self, link: Link, key: bytes | None = None) -> None:
         """Forgets one of a link's passes, or all of them."""
         if key is None:
             self._kept = [kept for kept in self._kept if kept.link is not link]
-        for waiting in list(self._lines.get(link.peer, ())):
-            if waiting.link is link and key in (None, waiting.key):
-                self._remove(waiting)
+        for job in list(self._lines.get(link.peer, ())):
+            if job.link is link and key in (None, job.key):
+                self._remove(job)
 
-    def _begin(self, waiting: Waiting) -> Work:
-        training_pass, gradient = waiting.training_pass, waiting.gradient
+    def _begin(self, job: TrainingJob) -> Work:
+        training_pass, gradient = job.training_pass, job.gradient
         shape = training_pass.inputs.rows, training_pass.inputs.length, len(training_pass.blocks)
         for kept in self._kept:
-            if gradient is not None and (kept.link, kept.content) == (waiting.link, waiting.content):
+            if gradient is not None and (kept.link, kept.content) == (job.link, job.content):
                 self._kept.remove(kept)
                 return kept.training_pass.backward(gradient, 0)
         del self._kept[: max(0, len(self._kept) + (gradient is None) - _MOST_KEPT)]
@@ -124,7 +124,7 @@ class TrainingQueue:
         if gradient is not None:
             return training_pass.backward(gradient, max(1, graphs))
         graphs = graphs if graphs == shape[2] else 0
-        waiting.graph_bytes = graphs * self._size.graph(*shape[:2])
+        job.graph_bytes = graphs * self._size.graph(*shape[:2])
         return training_pass.forward(graphs)
 
     def _room(self) -> int:
@@ -142,15 +142,15 @@ class TrainingQueue:
                 f"MiB, and this server has {room >> 20}. Use shorter rows, or torch.no_grad() if this is not training"
             )
 
-    def _remove(self, waiting: Waiting) -> bool:
-        if waiting not in (line := self._lines.get(peer := waiting.link.peer, deque())):
+    def _remove(self, job: TrainingJob) -> bool:
+        if job not in (line := self._lines.get(peer := job.link.peer, deque())):
             return False
-        if waiting is line[0]:
+        if job is line[0]:
             self._lines[peer] = self._lines.pop(peer)  # to the back
-        line.remove(waiting)
+        line.remove(job)
         if not line:
             del self._lines[peer]
-        self._backlog.remove(peer, waiting.nbytes)
+        self._backlog.remove(peer, job.nbytes)
         return True
 
 

@@ -4,26 +4,25 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
 
 from tepals.core.errors import ForgottenError
 from tepals.core.messages import Fault
-from tepals.core.scheduler import Share
 from tepals.model.attention.batch import Segment
 from tepals.model.span import Span
 from tepals.server.compute import ComputeThread
 from tepals.server.handler import Handler
-from tepals.server.sessions import Request
-from tepals.server.training import Waiting
+from tepals.server.sessions import StepJob
+from tepals.server.training import TrainingJob
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_TRAINING_SHARE = 0.2  # of the time, when inference would take it all
+_TRAINING_FRACTION = 0.2  # of the time, when inference would take it all
 _REPLAN_SECONDS = 1.0  # time alone can free pages, by making their holder idle
 _SMOOTHING = 0.1
 
@@ -51,21 +50,24 @@ class Worker:
             ticker.cancel()
 
     async def _work(self) -> None:
-        """Inference goes first. Training gets the gaps, one block at a time, and a small share if there are none."""
+        """Inference has priority. Training runs in the gaps, a block at a time, and gets some time even under load."""
         training_due = 0.0
         while True:
             self._handler.changed.clear()
-            began, waiting = time.monotonic(), self._handler.passes.current()
-            if (waiting is None or began < training_due) and (planned := self._sessions.next_pass()):
-                waited = began - planned[-1][0].job.payload.arrived_at
-                if planned[-1][0].job.length == 1:
-                    self._queue_seconds += _SMOOTHING * (waited - self._queue_seconds)
-                await self._run_pass(planned)
-            elif waiting is not None:
-                await self._train(waiting)
-                training_due = began + (time.monotonic() - began) / _TRAINING_SHARE
+            began = time.monotonic()
+            training_job = self._handler.training.current()
+            if (training_job is None or began < training_due) and (batch := self._sessions.schedule()):
+                self._note_wait(next(reversed(batch)), began)
+                await self._run_pass(batch)
+            elif training_job is not None:
+                await self._train(training_job)
+                training_due = began + (time.monotonic() - began) / _TRAINING_FRACTION
             else:
                 await self._handler.changed.wait()
+
+    def _note_wait(self, job: StepJob, now: float) -> None:
+        if job.length == 1:
+            self._queue_seconds += _SMOOTHING * (now - job.arrived_at - self._queue_seconds)
 
     async def _tick(self) -> None:
         """Heartbeats go on while the compute thread hangs, so only the server itself can tell its clients."""
@@ -79,8 +81,8 @@ class Worker:
             if time.monotonic() - self._worked_at > _REPLAN_SECONDS:
                 self._queue_seconds = 0.0
 
-    async def _train(self, waiting: Waiting) -> None:
-        work = self._handler.passes.work_of(waiting)
+    async def _train(self, job: TrainingJob) -> None:
+        work = self._handler.training.work_of(job)
 
         def advance() -> dict[str, torch.Tensor] | None:
             try:
@@ -90,33 +92,34 @@ class Worker:
 
         try:
             if (results := await self._watched(advance)) is not None:
-                self._handler.passes.finish(waiting, results)
+                self._handler.training.finish(job, results)
         except Exception as error:
             logger.error("A training pass failed", exc_info=error)
-            self._handler.passes.refuse(waiting, Fault.FAILED, f"a pass raised {type(error).__name__}")
+            self._handler.training.refuse(job, Fault.FAILED, f"a pass raised {type(error).__name__}")
 
-    async def _run_pass(self, planned: Sequence[tuple[Share[Request], Segment]]) -> None:
-        if len(planned) > 1 and self._span.family.cache != "paged":
-            for member in planned:
-                await self._run_pass([member])
+    async def _run_pass(self, batch: Mapping[StepJob, Segment]) -> None:
+        """Runs a batch, and records its outputs. If it raises, only the job that caused that fails."""
+        if len(batch) > 1 and self._span.family.cache != "paged":
+            await self._run_apart(batch)
             return
-        shares, segments = zip(*planned, strict=True)
+        session = next(iter(batch)).session
         try:
-            outputs = await self._watched(lambda: self._span.run(segments, shares[0].session.blocks))
+            outputs = await self._watched(lambda: self._span.run(list(batch.values()), session.blocks))
         except ForgottenError as error:
-            self._sessions.refuse(shares[0].session, Fault.EVICTED, str(error))
-            return
+            self._sessions.refuse(session, Fault.EVICTED, str(error))
         except Exception as error:
-            if len(planned) > 1:
-                # A pass only writes at its own positions, so running a member again is harmless.
-                for member in planned:
-                    await self._run_pass([member])
+            if len(batch) > 1:
+                await self._run_apart(batch)  # a pass writes only at its own positions, so a repeat is harmless
             else:
                 logger.error("A step failed, and its session was ended", exc_info=error)
-                self._sessions.refuse(shares[0].session, Fault.FAILED, f"a step raised {type(error).__name__}")
-            return
-        for share, output in zip(shares, outputs, strict=True):
-            self._sessions.finish(share, output)
+                self._sessions.refuse(session, Fault.FAILED, f"a step raised {type(error).__name__}")
+        else:
+            for job, output in zip(batch, outputs, strict=True):
+                self._sessions.record(job, output)
+
+    async def _run_apart(self, batch: Mapping[StepJob, Segment]) -> None:
+        for job, segment in batch.items():
+            await self._run_pass({job: segment})
 
     async def _watched(self, work: Callable[[], Result]) -> Result:
         self._busy_since = time.monotonic()

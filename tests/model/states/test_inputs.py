@@ -1,0 +1,42 @@
+"""A step's checks, on random tensors."""
+
+from contextlib import suppress
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.frames import ITEM_BYTES, RawTensor
+from tepals.model.states.compression import compress
+from tepals.model.states.inputs import Inputs, is_finite
+from tests.models import HIDDEN, llama_config, states
+
+CONFIG = llama_config()
+
+
+@st.composite
+def raw_tensors(draw):
+    dtype, shape = (
+        draw(st.sampled_from(sorted(ITEM_BYTES))),
+        draw(st.lists(st.sampled_from([0, 1, 2, HIDDEN]), max_size=3)),
+    )
+    size = torch.Size(shape).numel() * ITEM_BYTES[dtype]
+    return RawTensor(dtype, tuple(shape), bytearray(draw(st.binary(min_size=8, max_size=8)) * size)[:size])
+
+
+NAMES = st.sampled_from(["hidden", "scales", "outliers", "places", "mask", "position_ids", "prompts", "far"])
+
+
+@given(st.sampled_from([None, "int8"]), st.dictionaries(NAMES, raw_tensors(), max_size=2))
+def test_any_tensors_in_a_step_are_refused_or_fit_to_run(compression, others):
+    with suppress(InvalidRequestError):
+        inputs = Inputs.decode(compress(states(1, 2), compression) | others)
+        inputs.check(CONFIG, Blocks(0, 1), 0)
+        assert inputs.hidden.isfinite().all() and inputs.positions(0).shape == inputs.attended().shape
+
+
+@given(st.lists(st.floats(width=32), max_size=9))
+def test_the_quick_test_for_finite_values_agrees_with_torch(values):
+    assert is_finite(torch.tensor(values)) == bool(torch.tensor(values).isfinite().all())
