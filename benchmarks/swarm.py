@@ -14,12 +14,15 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.rig import generate
 from tepals import AutoDistributedModelForCausalLM
 from tepals.cli.demo import DEFAULT_MODEL
 from tepals.cli.local_swarm import LocalSwarm
 from tepals.core.blocks import Blocks
 from tepals.model.checkpoint.checkpoint import Checkpoint
+
+# multiprocessing imports this module in each server too, where the test rig would distort the memory figure.
+if __name__ != "__mp_main__":
+    from benchmarks.rig import generate
 
 NEW_TOKENS, LONG_PROMPT, CROWD, CROWD_STEPS, REPEATS = 48, 512, 16, 24, 5
 

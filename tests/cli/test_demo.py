@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -71,6 +72,7 @@ def test_installed_from_git_by_way_of_a_wheel_it_answers_each_piped_line(tmp_pat
     assert done.stdout.startswith(local_reply(SMOL, "Hello!", max_new_tokens=12) + "\n")
     assert len(re.findall(r"tokens/s .* 0:10 on \S+ → 10:20 on \S+ → 20:30 on \S+\n", done.stderr)) == 2
     assert not any(psutil.pid_exists(int(pid)) for pid in re.findall(r"Server (\d+)", done.stderr))
+    assert "resource_tracker" not in done.stderr
 
 
 @pytest.mark.parametrize(("flags", "options"), [([], {}), (["--temperature", "0"], {"do_sample": False})], ids=str)
@@ -127,3 +129,42 @@ def test_the_swarm_ends_even_if_the_demo_is_killed(babbler):
         family = psutil.Process(demo.pid).children(recursive=True)
         demo.kill()
     wait_until(lambda: not alive(family), "the servers and daemons to stop")
+
+
+def test_ctrl_c_while_the_swarm_starts_prints_no_traceback(babbler):
+    command = [sys.executable, "-m", "tepals", "demo", babbler]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as demo:
+
+        def importing():
+            children = psutil.Process(demo.pid).children()
+            return any("libtorch" in region.path for child in children for region in child.memory_maps())
+
+        wait_until(importing, "the fork server to import torch")
+        os.killpg(demo.pid, signal.SIGINT)
+        assert "Traceback" not in demo.stderr.read()
+    assert demo.returncode == 130
+
+
+@pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
+def test_a_local_swarm_detaches_its_children_and_leaves_nothing_behind(tmp_path, start_method):
+    script = f"""
+import os, psutil
+from tepals.cli import local_swarm
+local_swarm._START_METHOD = {start_method!r}
+with local_swarm.LocalSwarm() as swarm:
+    swarm.start_bootstrap()
+    (node,) = swarm._children
+    (daemon,) = psutil.Process(node.pid).children()
+    assert os.readlink(f"/proc/{{node.pid}}/fd/0") == os.devnull
+    assert os.getsid(node.pid) != os.getsid(0)
+    os.kill(node.pid, 9)
+print(daemon.pid, node.log.parent, flush=True)
+os._exit(0)
+"""
+    (temporary := tmp_path / ("long" * 30)).mkdir()
+    done = run(sys.executable, "-c", script, input="", env=os.environ | {"TMPDIR": str(temporary)})
+    daemon, folder = done.stdout.split()
+    assert not alive(process for process in psutil.process_iter() if process.pid == int(daemon))
+    assert not Path(folder).exists()
+    assert not list(temporary.glob("pymp-*"))
+    assert done.stderr == ""

@@ -1,58 +1,39 @@
-"""Starts commands for `LocalSwarm`, and ends them when its input closes.
-
-Importing the libraries is most of a command's start, so it is done once, here, and each command is a fork.
-"""
+"""The child's side of `LocalSwarm`: runs one `tepals` command, detached from the terminal, until the parent ends."""
 
 import gc
-import json
+import multiprocessing
 import os
+import shutil
 import signal
-import sys
-from contextlib import suppress
-from importlib import import_module
+import threading
+from pathlib import Path
 
-import psutil
+from tepals.cli.lifetime import STOP_SIGNALS
 
-from tepals.cli.main import main
-
-_STOP_SECONDS = 3.0
-_FORKS_SAFELY = sys.platform == "linux"  # Apple's libraries do not survive a fork
+# Importing these is most of a command's start-up time, so the fork server does it once for all children.
+PRELOAD = ["tepals.server.server", "tepals.gateway.app", "tepals.monitor.service", "tepals.client.hf.auto"]
 
 
-def _become(log: str, words: list[str]) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+def run_command(arguments: list[str], log: Path) -> None:
+    from tepals.cli.main import main  # it imports this module, by way of `demo`
+
+    gc.freeze()  # garbage collection would walk the preloaded objects, and copy their pages
+    os.setsid()  # out of Ctrl-C's reach, and in a process group that its libp2p daemon joins
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for source, target in (os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2):
         os.dup2(source, target)
-    if not _FORKS_SAFELY:
-        os.execv(sys.executable, [sys.executable, "-m", "tepals", *words])
-    main(words)
+    os.environ.pop("TEPALS_INITIAL_PEERS", None)  # a local swarm must not join the user's real one
+    # Under any other start method, libraries' locks are named semaphores, which the resource tracker reports as leaks.
+    multiprocessing.set_start_method("fork", force=True)
+    threading.Thread(target=_die_with_parent, args=[log.parent], name="tepals-parent", daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    main(arguments)
 
 
-def _serve_orders() -> None:
-    """Each line of input is a log's path and a command's words. The answer is the process's id."""
-    if _FORKS_SAFELY:
-        for module in ("tepals.server.server", "tepals.gateway.app", "tepals.monitor.service", "tepals.client.hf.auto"):
-            import_module(module)
-        gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that a command that has ended is seen to be gone
-    with suppress(BrokenPipeError):
-        for line in sys.stdin:
-            if (pid := os.fork()) == 0:
-                _become(*json.loads(line))
-            print(pid, flush=True)
-
-
-def _stop_all() -> None:
-    children = psutil.Process().children()
-    for child in children:
-        child.terminate()
-    psutil.wait_procs(children, _STOP_SECONDS)
-
-
-if __name__ == "__main__":
-    _serve_orders()
-    try:
-        _stop_all()
-    finally:
-        os.killpg(0, signal.SIGKILL)
+def _die_with_parent(folder: Path) -> None:
+    """Cleans up after a parent that was killed before it could."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)

@@ -1,46 +1,56 @@
-"""A swarm of child processes on loopback, none of which outlives its parent."""
+"""A swarm of child processes on loopback, none of which outlives its parent. `forkserver.py` is the child's side."""
 
-import json
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
 import re
 import signal
-import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
+from tepals.cli import forkserver
+from tepals.cli.lifetime import STOP_SIGNALS
 from tepals.core.blocks import Blocks
 from tepals.core.errors import TepalsError
 from tepals.core.sanitize import one_line
 
+_START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"  # Apple's libraries do not survive a fork
 _START_SECONDS = 1800.0  # loading a large model from a slow disk
-_STOP_SECONDS = 5.0
+_STOP_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
 class Child:
+    """One running command, and its log."""
+
     name: str
     pid: int
     log: Path
+    reaper: threading.Thread  # lives as long as the process
 
     def wait_for(self, pattern: str) -> str:
-        """The first group of `pattern`, once a whole line of the log has it."""
+        """Waits for a whole line of the log to match `pattern`, and returns the first group."""
         deadline = time.monotonic() + _START_SECONDS
-        while not (found := re.search(pattern + r".*\n", text := self.log.read_text(errors="replace"))):
-            if not psutil.pid_exists(self.pid) or time.monotonic() > deadline:
-                last = self.log.read_text(errors="replace").strip().rpartition("\n")[2] or text
-                raise TepalsError(f"The {self.name} did not start: {one_line(last)}")
+        while not (found := re.search(pattern + r".*\n", self.log.read_text(errors="replace"))):
+            if not self.reaper.is_alive() or time.monotonic() > deadline:
+                last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise TepalsError(f"The {self.name} did not start: {one_line(last_line)}")
             time.sleep(0.05)
         return found[1]
 
     def signal(self, number: int) -> None:
-        """Reaches its libp2p daemon too."""
+        """Signals the process and its libp2p daemon."""
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(self.pid)
             for member in [process, *process.children()]:
@@ -48,31 +58,24 @@ class Child:
 
 
 class LocalSwarm:
+    """A context manager that starts `tepals` commands as one swarm, and stops them all on exit."""
+
     address: str
 
     def __enter__(self) -> Self:
-        self._folder = TemporaryDirectory(prefix="tepals-swarm-")
         self._children: list[Child] = []
-        # In a session of its own, Ctrl-C reaches only the parent. If the parent is killed, the pipe closes.
-        self._nursery = subprocess.Popen(
-            [sys.executable, "-m", "tepals.cli.forkserver"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env={name: value for name, value in os.environ.items() if name != "TEPALS_INITIAL_PEERS"},
-            start_new_session=True,
-        )
+        with ExitStack() as stack:
+            # Not in $TMPDIR, which can be too long for the path of the fork server's Unix socket.
+            self._folder = Path(stack.enter_context(TemporaryDirectory(prefix="tepals-swarm-", dir="/tmp")))
+            if _START_METHOD == "forkserver":
+                stack.enter_context(_fork_server(self._folder))
+            stack.callback(self._stop_children, signal.SIGKILL)
+            stack.callback(self._stop_children, signal.SIGTERM)
+            self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                self._nursery.communicate(timeout=_STOP_SECONDS if self._children else 0)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._nursery.pid, signal.SIGKILL)
-            self._nursery.wait()
-            self._folder.cleanup()
+        self._cleanup.close()
 
     def start_bootstrap(self) -> str:
         self.address = self._start_peer("bootstrap node", "bootstrap").wait_for(r"--initial_peers (\S+)")
@@ -84,25 +87,78 @@ class LocalSwarm:
         return self._start_peer(f"server of blocks {blocks}", "serve", *arguments)
 
     def start_monitor(self) -> Child:
-        history = str(Path(self._folder.name, "history.sqlite"))
-        return self._start(
-            "monitor", "monitor", "--initial_peers", self.address, "--port", "0", "--history_path", history
-        )
+        flags = ["--port", "0", "--history_path", str(self._folder / "history.sqlite")]
+        return self._start("monitor", "monitor", "--initial_peers", self.address, *flags)
 
     def start_gateway(self, model: str, *flags: str) -> Child:
         return self._start("gateway", "gateway", model, "--initial_peers", self.address, "--port", "0", *flags)
 
     def _start_peer(self, name: str, *arguments: str) -> Child:
-        identity = str(Path(self._folder.name, f"{len(self._children)}.key"))
+        identity = str(self._folder / f"{len(self._children)}.key")
         return self._start(name, *arguments, "--host_maddrs", "/ip4/127.0.0.1/tcp/0", "--identity_path", identity)
 
     def _start(self, name: str, *arguments: str) -> Child:
-        log = Path(self._folder.name, f"{len(self._children)}.log")
+        log = self._folder / f"{len(self._children)}.log"
         log.touch()
-        assert self._nursery.stdin and self._nursery.stdout
-        with suppress(BrokenPipeError):
-            print(json.dumps([str(log), arguments]), file=self._nursery.stdin, flush=True)
-        if not (pid := self._nursery.stdout.readline()):
-            raise TepalsError(f"The {name} did not start: the process that starts the swarm has ended")
-        self._children.append(Child(name, int(pid), log))
+        context: Any = multiprocessing.get_context(_START_METHOD)
+        process = context.Process(target=forkserver.run_command, args=(list(arguments), log))
+        with _stop_signals_blocked():
+            try:
+                process.start()
+            except (OSError, EOFError) as error:
+                raise TepalsError(f"The {name} did not start: cannot create its process ({error})") from None
+            reaper = threading.Thread(target=_reap, args=[process], name="tepals-reaper", daemon=True)
+            reaper.start()
+            self._children.append(Child(name, process.pid, log, reaper))
         return self._children[-1]
+
+    def _stop_children(self, number: int) -> None:
+        for child in self._children:
+            if child.reaper.is_alive():
+                with suppress(ProcessLookupError):
+                    os.kill(child.pid, number)
+        deadline = time.monotonic() + _STOP_SECONDS
+        for child in self._children:
+            child.reaper.join(deadline - time.monotonic())
+
+
+def _reap(process: BaseProcess) -> None:
+    """Waits for a child to end, and kills its process group, where a crash would leave its libp2p daemon."""
+    process.join()
+    assert process.pid is not None
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Processes started here inherit the signal mask, so Ctrl-C cannot interrupt their imports with a traceback."""
+    multiprocessing.resource_tracker.ensure_running()  # first, since starting it unblocks the signals
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def _fork_server(folder: Path) -> Iterator[None]:
+    """Runs multiprocessing's fork server, with its socket in `folder`. It preloads while the caller goes on."""
+    # multiprocessing removes its own temporary folder in an exit handler, which `main` skips.
+    settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    settings["tempdir"] = str(folder)
+    multiprocessing.set_forkserver_preload(forkserver.PRELOAD)
+    started = set[psutil.Process]()
+    try:
+        with _stop_signals_blocked():
+            others = set(psutil.Process().children())
+            multiprocessing.forkserver.ensure_running()
+            started = set(psutil.Process().children()) - others
+        yield
+    finally:
+        del settings["tempdir"]
+        # Left alone, it would outlive us by the seconds that importing or unloading torch takes.
+        for server in started:
+            with suppress(psutil.NoSuchProcess):
+                server.kill()
+                os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)  # multiprocessing reaps it, to start another
