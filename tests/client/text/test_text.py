@@ -1,5 +1,6 @@
 """Prompts, detokenising and stopping, which need no swarm."""
 
+import re
 from functools import cache
 
 import pytest
@@ -55,6 +56,13 @@ def test_no_id_raises_or_spoils_what_follows(kind, junk):
     tokens = [*junk, *tokenizer.encode("a", add_special_tokens=False), -1, 2, *tokenizer.encode("🙂")]
     text = "".join(pieces_of(Detokenizer(tokenizer), tokens))
     assert text.endswith("🙂") and tokenizer.eos_token not in text
+
+
+def test_a_character_cut_short_spoils_neither_the_text_before_it_nor_the_text_after():
+    tokenizer = tokenizer_of("sentencepiece")
+    cut_short, following = tokenizer.encode("猫🙂")[:-1], tokenizer.encode("a", add_special_tokens=False)
+    assert re.fullmatch("猫\ufffd+", "".join(pieces_of(Detokenizer(tokenizer), cut_short)))
+    assert re.fullmatch("猫\ufffd+ a", "".join(pieces_of(Detokenizer(tokenizer), cut_short + following)))
 
 
 def test_a_continuation_keeps_its_first_space_and_a_wanted_special_token_is_spelled():

@@ -9,7 +9,13 @@ _CONTEXT_TOKENS = 4  # decoded again before each new token, since a token's text
 
 
 class Detokenizer:
-    """Holds back a character until all its bytes have arrived."""
+    """Incremental detokenizer: holds back a character until all its bytes have arrived.
+
+    tokenizers' `DecodeStream` (0.23) cannot replace it. With a byte-fallback tokenizer such as Llama 2's, a stray byte
+    token changes how the bytes before it decode, and `DecodeStream.step` then raises "Invalid prefix"; a model can
+    sample such a token at any time. It also has no flush for an unfinished character, and does not take a tekken
+    tokenizer, which would need a second, converted copy.
+    """
 
     def __init__(self, tokenizer: Any, *, continuing: bool = False, spelled: Collection[str] | None = ()) -> None:
         """Special tokens are skipped, but for those `spelled`; None is all. `continuing` keeps a first space."""
