@@ -1,7 +1,6 @@
 """Reads the images in a request, within limits. No library downstream is ever given a URL or a path."""
 
 import base64
-import binascii
 import io
 import re
 import time
@@ -44,7 +43,7 @@ def _bytes_at(url: str, hosts: Collection[str]) -> bytes:
         return _fetch(url, hosts)
     try:
         data = base64.b64decode(url[heading.end() :])
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise ApiError("An image's data URL is not valid base64", "messages") from None
     if len(data) > MAX_IMAGE_BYTES:
         raise ApiError(_TOO_LARGE, "messages")
@@ -53,7 +52,8 @@ def _bytes_at(url: str, hosts: Collection[str]) -> bytes:
 
 def _fetch(url: str, hosts: Collection[str]) -> bytes:
     """Only from hosts that the operator has named, and with no redirects, so a caller cannot aim it elsewhere."""
-    data, deadline = b"", time.monotonic() + _FETCH_SECONDS
+    data = bytearray()
+    deadline = time.monotonic() + _FETCH_SECONDS
     try:
         address = httpx2.URL(url)
         if address.scheme not in ("http", "https") or address.netloc.decode() not in map(str.lower, hosts):
@@ -62,10 +62,11 @@ def _fetch(url: str, hosts: Collection[str]) -> bytes:
             )
         with httpx2.stream("GET", address, timeout=_FETCH_SECONDS, headers={"Accept-Encoding": "identity"}) as response:
             for chunk in response.raise_for_status().iter_raw():
-                if len(data := data + chunk) > MAX_IMAGE_BYTES:
+                data += chunk
+                if len(data) > MAX_IMAGE_BYTES:
                     raise ApiError(_TOO_LARGE, "messages")
                 if time.monotonic() > deadline:
                     raise httpx2.ReadTimeout("")
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise ApiError(f"An image could not be fetched ({type(error).__name__})", "messages") from None
-    return data
+    return bytes(data)

@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
+from fastapi.concurrency import run_in_threadpool
+
 from tepals.client.text.completion import Score
 from tepals.gateway.grammar import Vocabulary
 from tepals.gateway.requests import Generation
@@ -37,7 +39,7 @@ class Answer(ABC):
         async for delta in deltas:
             parts[delta.index].append(delta)
             self._new_tokens += delta.tokens
-        choices = [self._choice(each, is_first=True) for each in parts]
+        choices = [await self._choice(each, is_first=True) for each in parts]
         return self._heading | {"object": self.kinds[0], "choices": choices, "usage": self._usage()}
 
     async def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[Json]:
@@ -45,7 +47,7 @@ class Answer(ABC):
         heading = self._heading | {"object": self.kinds[1]} | ({"usage": None} if options.include_usage else {})
         async for delta in deltas:
             self._new_tokens += delta.tokens
-            chunk = heading | {"choices": [self._choice([delta], is_first=delta.index not in routes)]}
+            chunk = heading | {"choices": [await self._choice([delta], is_first=delta.index not in routes)]}
             if options.include_route and delta.route != routes.get(delta.index):
                 chunk["route"] = [asdict(span) for span in delta.route]
             routes[delta.index] = delta.route
@@ -61,9 +63,14 @@ class Answer(ABC):
             "total_tokens": prompt + self._new_tokens,
         }
 
-    def _choice(self, deltas: Sequence[Delta], is_first: bool) -> Json:
+    async def _choice(self, deltas: Sequence[Delta], is_first: bool) -> Json:
         last, order = deltas[-1], self._orders[deltas[0].index]
-        logprobs = None if order.task.top_logprobs is None else self._logprobs(deltas, order)
+        if order.task.top_logprobs is None:
+            logprobs = None
+        elif sum(len(delta.scores) for delta in deltas) > 1:  # a whole text's would hold up the event loop
+            logprobs = await run_in_threadpool(self._logprobs, deltas, order)
+        else:
+            logprobs = self._logprobs(deltas, order)
         content = self._content("".join(delta.text for delta in deltas), last.calls, order, is_first)
         return {"index": last.index, **content, "logprobs": logprobs, "finish_reason": last.finish}
 

@@ -1,12 +1,14 @@
 """HTTP's side of a request: a bounded body, an event stream, and work that ends when the caller leaves."""
 
 import asyncio
+import codecs
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
 import msgspec
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -28,9 +30,13 @@ async def read_json(request: Request, max_bytes: int) -> Any:
                     raise ApiError(f"The body is larger than {max_bytes >> 20} MiB", status=413)
     except (TimeoutError, ClientDisconnect):
         raise ApiError(f"The body did not arrive within {BODY_SECONDS:g} s", status=408) from None
+    return await run_in_threadpool(_parse_json, body)
+
+
+def _parse_json(body: bytearray) -> Any:
     too_deep = ApiError(f"The body is nested more than {MAX_NESTING} deep")
     try:
-        level = [parsed := msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))]
+        level = [parsed := msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))]
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

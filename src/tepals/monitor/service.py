@@ -27,7 +27,7 @@ async def serve(config: NodeConfig, invitation: Invitation, period: float, path:
     with closing(history):
         async with Node(config) as node, Watcher(node, period) as watcher:
             publisher = Publisher(history, invitation, period)
-            publisher.publish(watcher.snapshot())
+            await asyncio.to_thread(publisher.publish, watcher.snapshot())
             logger.info("Keeping history in %s", path)
             logger.info("The monitor is at %s", url_of(listener))
             await asyncio.gather(publisher.follow(watcher), Site(make_app(publisher, watcher.reach)).serve([listener]))
