@@ -19,7 +19,7 @@ from tepals.core.errors import NetworkError
 from tepals.core.messages import Check, Missed
 from tepals.core.records import JOINING, ONLINE, ServerRecord
 from tepals.monitor import service
-from tepals.monitor.commands import Invitation
+from tepals.monitor.commands import JoinInfo
 from tepals.monitor.publisher import Publisher
 from tepals.net import directory
 from tepals.net.identity import Identity
@@ -67,8 +67,8 @@ def observe(traffic, rebuilds, dead):
         traffic["dials"] += 1
         if peer in dead:
             raise NetworkError("connection refused")
-        near, far = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
-        link = Link(peer, far, patience=60)
+        ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
+        link = Link(peer, theirs, patience=60)
 
         def answer(frame):
             if isinstance(frame.message, Check):
@@ -76,7 +76,7 @@ def observe(traffic, rebuilds, dead):
                 link.send(Missed(frame.message.session, 0))
 
         links.append(asyncio.create_task(link.run(answer)))
-        return near
+        return ours
 
     def counted_read(*args):
         traffic["directory reads"] += 1
@@ -108,7 +108,7 @@ async def main(args, folder):
         for identity, record in zip(identities, synthetic(identities, Random(0)), strict=True):
             await directory.publish(bootstrap.dht, record, identity)
         peers, listener = tuple(await bootstrap.addresses()), listen("127.0.0.1", args.port)
-        work = service.serve(NodeConfig(initial_peers=peers), Invitation(peers, False), PERIOD, folder / "h", listener)
+        work = service.serve(NodeConfig(initial_peers=peers), JoinInfo(peers, False), PERIOD, folder / "h", listener)
         monitor = asyncio.create_task(work)
         if args.port:
             await monitor

@@ -243,7 +243,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny, change, status, param)
     assert (answer.status_code, answer.json()["error"]["param"]) == (status, param)
 
 
-def test_junk_gets_openais_error_shape_and_g7_no_prompt_is_logged(tiny):
+def test_junk_gets_openais_error_shape_and_no_prompt_is_logged(tiny):
     bodies = [b"", b"[1]", b"\xff", b'{"prompt": "\\ud800"}', b'{"top_p": NaN}', b"[" * 100_000]
     answers = [tiny.http.post("/v1/completions", content=body) for body in bodies]
     answers += [tiny.http.post("/v1/embeddings"), tiny.http.get("/v1/completions")]

@@ -139,7 +139,7 @@ def test_16_bit_grey_keeps_its_shades():
     assert read_image(data_url(Image.new("I;16", (2, 2), 100 * 257)), (), 0).getpixel((0, 0)) == (100, 100, 100)
 
 
-def test_tekken_with_an_image_a_chinese_prompt_and_a_seed_on_two_shards(small):
+def test_tekken_answers_a_chinese_prompt_with_an_image_on_two_shards_as_it_does_locally(small):
     messages = asking(data_url(picture()))
     inputs = small.tokenizer.apply_chat_template(messages, return_tensors="pt")
     inputs["pixel_values"] = inputs["pixel_values"].float()

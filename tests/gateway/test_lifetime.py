@@ -19,7 +19,7 @@ from tests.models import local_model
 from tests.swarm import record_of, wait_until
 
 
-def test_a_killed_server_changes_nothing_and_g4_with_no_spare_its_blocks_are_named(swarm, babbler, tmp_path):
+def test_a_killed_server_changes_nothing_and_with_no_spare_its_blocks_are_named(swarm, babbler, tmp_path):
     (slow := tmp_path / "slow").touch()
     servers = swarm.serve(babbler, "0:4", "4:8", "4:8", sabotage=partial(sabotage.slow, slow, 0.02))
     gateway, by_id = start_gateway(swarm, babbler, "--route_timeout", "1"), {server.id: server for server in servers}
@@ -100,7 +100,7 @@ def test_users_share_passes_and_a_stop_signal_lets_them_finish(swarm, babbler, t
     assert "pass of [1, 1, 1" in server.log and gateway.exit_code() == 0
 
 
-def test_keys_and_cors(swarm, babbler):
+def test_only_listed_keys_and_origins_are_let_in(swarm, babbler):
     flags = ["--api_key", "first-key", "second-key", "--cors_origins", "https://friend.example/"]
     gateway = start_gateway(swarm, babbler, *flags, api_key="second-key")
     assert gateway.api.models.retrieve("m").id == "m"

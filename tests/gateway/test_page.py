@@ -104,7 +104,7 @@ def test_an_answer_cannot_run_fetch_or_overflow_anything(gateway, page):
     assert prose.locator("img, script").count() == 0 and prose.locator("a").all_inner_texts() == ["i"]
 
 
-def test_a_key_a_failover_stop_an_error_and_retry(swarm, babbler, page, tmp_path):
+def test_the_page_asks_for_a_key_shows_a_failover_and_errors_and_can_stop_and_retry(swarm, babbler, page, tmp_path):
     (slow := tmp_path / "slow").touch()
     servers = swarm.serve(babbler, "0:8", "0:8", sabotage=partial(sabotage.slow, slow, 0.05))
     gateway = start_gateway(swarm, babbler, "--api_key", "secret", "--route_timeout", "1")

@@ -13,9 +13,9 @@ from tepals.client.text.stream import Detokenizer
 from tepals.gateway.config import TOOL_FORMATS, GatewayConfig
 from tepals.gateway.conversation import Template
 from tepals.gateway.errors import ApiError
-from tepals.gateway.grammar import Calling, Vocabulary
+from tepals.gateway.grammar import ToolOptions, Vocabulary
 from tepals.gateway.requests import ChatRequest, Function
-from tepals.gateway.tools import FORMATS, CallReader, format_in
+from tepals.gateway.tools import FORMATS, ToolCallParser, format_in
 from tests.models import SMOL
 
 CITY = {"properties": {"city": {"$ref": "#/$defs/name"}}, "required": ["city"], "$defs": {"name": {"type": "string"}}}
@@ -35,18 +35,18 @@ def template_of(tokenizer, tool_format):
 
 
 def read(name, pieces):
-    reader = CallReader(FORMATS[name], ["weather", "now"])
-    shown = "".join(map(reader.push, pieces))
-    rest, calls = reader.finish()
+    parser = ToolCallParser(FORMATS[name], ["weather", "now"])
+    shown = "".join(map(parser.push, pieces))
+    rest, calls = parser.finish()
     return shown + rest, [(call.name, json.loads(call.arguments)) for call in calls]
 
 
 @cache
 def tokens_and_bytes(special):
-    """A tokenizer in which the formats' marks are special tokens, or else plain text."""
+    """A tokenizer in which the formats' markers are special tokens, or else plain text."""
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     if special:
-        tokenizer.add_tokens(sorted({mark for form in FORMATS.values() for mark in form.marks}), special_tokens=True)
+        tokenizer.add_tokens(sorted({mark for form in FORMATS.values() for mark in form.markers}), special_tokens=True)
     model = SimpleNamespace(config=SimpleNamespace(vocab_size=len(tokenizer)))
     return tokenizer, Vocabulary(SimpleNamespace(tokenizer=tokenizer, model=model, end_tokens=[2]))
 
@@ -54,7 +54,7 @@ def tokens_and_bytes(special):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_calls_are_read_from_special_tokens_or_characters(name):
     tokenizer, _ = tokens_and_bytes(special=True)
-    pieces = map(Detokenizer(tokenizer, spelled=FORMATS[name].marks).push, tokenizer.encode(WRITTEN[name]))
+    pieces = map(Detokenizer(tokenizer, keep_special=FORMATS[name].markers).push, tokenizer.encode(WRITTEN[name]))
     assert read(name, pieces) == read(name, WRITTEN[name]) == read(name, [" \n" + WRITTEN[name]]) == ("", CALLS)
 
 
@@ -82,27 +82,27 @@ def test_what_is_not_a_call_stays_text(name, text, expected):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 @given(st.data())
 def test_how_a_stream_is_split_changes_nothing(name, data):
-    atoms = [*FORMATS[name].marks, WRITTEN[name], SECOND, " ", "\n", "{", "<", "[", "text"]
+    atoms = [*FORMATS[name].markers, WRITTEN[name], SECOND, " ", "\n", "{", "<", "[", "text"]
     text = "".join(data.draw(st.lists(st.sampled_from(atoms), max_size=6)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     shown, calls = read(name, [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)])
     assert (shown, calls) == read(name, [text]) and (calls or shown == text)
 
 
-@pytest.mark.parametrize("special", [False, True], ids=["plain marks", "special marks"])
+@pytest.mark.parametrize("special", [False, True], ids=["plain markers", "special markers"])
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_a_grammar_allows_valid_calls_and_only_those(name, special):
     tokenizer, vocabulary = tokens_and_bytes(special)
 
-    def allows(text, *, required=True, several=True, schema=None):
-        calling = Calling(form=FORMATS[name], functions=FUNCTIONS, required=required, several=several)
-        matcher = vocabulary.matcher(schema, calling)
+    def allows(text, *, required=True, parallel=True, schema=None):
+        tools = ToolOptions(format=FORMATS[name], functions=FUNCTIONS, required=required, parallel=parallel)
+        matcher = vocabulary.matcher(schema, tools)
         tokens = tokenizer.encode(text)
         return matcher._matcher.try_consume_tokens(tokens) == len(tokens) and bool(matcher.allowed()[2])
 
     right, wrong = WRITTEN[name], WRITTEN[name].replace('"東京}"', "7")
     assert allows(right) and allows(right, required=False) and allows("Hello <b>", required=False)
-    assert not any([allows(wrong), allows(wrong, required=False), allows("Hello"), allows(right, several=False)])
+    assert not any([allows(wrong), allows(wrong, required=False), allows("Hello"), allows(right, parallel=False)])
     either = {"required": False, "schema": {"type": "integer"}}
     assert allows("7", **either) and allows(right, **either) and not allows("Hello", **either)
 

@@ -9,7 +9,7 @@ from tepals.core.errors import InvalidRequestError
 from tepals.monitor import history as module
 from tepals.monitor.history import History
 from tepals.monitor.publisher import Publisher
-from tests.monitor.pictures import INVITATION, seen, snapshot_of, state_of
+from tests.monitor.states import JOIN_INFO, seen, snapshot_of, state_of
 
 DAY, NOON = 86400, 20000 * 86400 + 43200
 WHOLE = [seen("a", 0, 4, public_name="Ada"), seen("b", 4, 8)]
@@ -40,7 +40,7 @@ def test_means_are_weighed_by_time_and_survive_a_restart(tmp_path):
     ]
     for period in ("day", "week", "quarter"):
         assert [point.availability for point in history.series(MODEL, period, NOON + 200).points] == [0.875]
-    board = history.board(state_of(WHOLE[0]))
+    board = history.leaderboard(state_of(WHOLE[0]))
     assert [(each.name, round(each.block_hours * 3600), each.blocks) for each in board] == [
         ("Ada", 320, 4),
         ("…b", 280, 0),
@@ -65,7 +65,7 @@ def test_its_size_is_bounded_and_newcomers_cannot_flush_it(tmp_path, monkeypatch
     assert (rows(tmp_path / "h", "models"), rows(tmp_path / "h", "contributors")) == (4, 10)
     assert rows(tmp_path / "h", "samples") <= 90 * 4 + 1 + 5 + 3 * 2
     assert len(history.series(MODEL, "quarter", NOON + 100 * DAY).points) == 90
-    assert history.board(state_of())[0].name == "Ada"
+    assert history.leaderboard(state_of())[0].name == "Ada"
 
 
 @pytest.mark.parametrize(
@@ -90,11 +90,11 @@ def test_a_file_that_cannot_be_used_is_named_and_left_alone(tmp_path, script, ca
 
 
 def test_a_deserted_model_stays_for_a_day_and_time_cut_off_or_asleep_is_not_counted(tmp_path):
-    publisher = Publisher(opened(tmp_path / "h"), INVITATION, 3.0)
+    publisher = Publisher(opened(tmp_path / "h"), JOIN_INFO, 3.0)
 
     def states(snapshot):
         publisher.publish(snapshot)
-        return [report["state"] for report in json.loads(publisher.edition.json)["model_reports"]]
+        return [report["state"] for report in json.loads(publisher.cached.json)["model_reports"]]
 
     assert states(snapshot_of(*WHOLE, at=NOON - 3)) == states(snapshot_of(*WHOLE, at=NOON)) == ["healthy"]
     assert states(snapshot_of(at=NOON + 3, connected=False)) == states(snapshot_of(at=NOON + 600)) == ["broken"]
@@ -105,8 +105,8 @@ def test_a_deserted_model_stays_for_a_day_and_time_cut_off_or_asleep_is_not_coun
 
 
 def test_a_failing_disk_stops_only_the_history(tmp_path, caplog):
-    publisher = Publisher(opened(tmp_path / "h"), INVITATION, 3.0)
+    publisher = Publisher(opened(tmp_path / "h"), JOIN_INFO, 3.0)
     publisher.history.close()
     for _ in range(2):
         publisher.publish(snapshot_of(*WHOLE))
-    assert b'"healthy"' in publisher.edition.json and caplog.text.count("History is not being kept") == 1
+    assert b'"healthy"' in publisher.cached.json and caplog.text.count("History is not being kept") == 1

@@ -34,7 +34,7 @@ def test_an_open_page_goes_from_empty_to_broken_to_healthy_to_broken(swarm, llam
     assert len(loads) == 1
 
 
-def test_it_works_by_keyboard_on_a_phone_and_g7_names_stay_text(swarm, llama, gpt2, page):
+def test_it_works_by_keyboard_on_a_phone_and_names_stay_text(swarm, llama, gpt2, page):
     (hostile,) = swarm.serve(llama, "0:8", sabotage=partial(sabotage.is_named, HOSTILE + "W" * 50))
     swarm.serve(llama, "2:6", flags=["--public_name", "Ada", "--throughput", "9000"])
     swarm.serve(gpt2, "0:4")

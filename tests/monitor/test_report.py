@@ -14,11 +14,11 @@ from tepals.monitor.probe import explain
 from tepals.monitor.report import MAX_MODELS
 from tepals.monitor.terminal import show
 from tests.browser import HOSTILE
-from tests.monitor.pictures import seen, state_of
+from tests.monitor.states import seen, state_of
 
 
-def report_of(*sightings):
-    (report,) = state_of(*sightings).model_reports
+def report_of(*observations):
+    (report,) = state_of(*observations).model_reports
     return report
 
 
@@ -42,7 +42,7 @@ def test_only_a_server_that_has_answered_counts_as_cover():
     assert spans([report.needed]) == [(2, 3)], "blocks that a server is loading need no other"
 
 
-def test_redundancy_bottleneck_and_route():
+def test_a_report_gives_the_redundancy_the_bottleneck_and_the_route():
     report = report_of(
         seen("a", 0, 4, next_rtts={"b": 0.004}), seen("b", 4, 8, throughput=800), seen("slow", 2, 8, throughput=60)
     )
@@ -116,10 +116,10 @@ def test_no_valid_record_is_fatal(data):
         "next_rtts": st.dictionaries(st.sampled_from("abc"), numbers),
         "model_blocks": st.sampled_from([2, 4096]),
     }
-    sightings = [
+    observations = [
         seen(peer, 0, data.draw(st.integers(1, 2)), **data.draw(st.fixed_dictionaries(fields))) for peer in "abc"
     ]
-    state = state_of(*sightings)
+    state = state_of(*observations)
     assert state.model_validate_json(state.model_dump_json()) == state and metrics.render(state)
 
 

@@ -1,4 +1,4 @@
-"""Start a node that others join a swarm through. It holds no model."""
+"""Start a bootstrap node, which others join a swarm through. It holds no model."""
 
 import argparse
 import asyncio
@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
 
     async def live() -> None:
         async with Node(config) as node:
-            lines, key_flag = ["The bootstrap node is running."], []
+            lines = ["The bootstrap node is running."]
+            key_flag = []
             if args.swarm_key_path:
                 key_flag = ["--swarm_key_path", str(args.swarm_key_path)]
                 lines.append(f"The swarm is private. Copy {args.swarm_key_path} to each machine that may join.")
@@ -68,12 +69,12 @@ def run(args: argparse.Namespace) -> int:
                 write_settings(args.write_config, {"initial_peers": public or addresses} | key)
             lines += ["Join it with:", f"  tepals serve MODEL {flags}", f"  tepals chat MODEL {flags}"]
             print(*lines, sep="\n", flush=True)
-            await _keep_counting(node, args.refresh_period)
+            await _log_server_count(node, args.refresh_period)
 
     return run_until_stopped(live())
 
 
-async def _keep_counting(node: "Node", period: float) -> None:
+async def _log_server_count(node: "Node", period: float) -> None:
     known = 0
     while True:
         await asyncio.sleep(period)

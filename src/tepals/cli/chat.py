@@ -34,7 +34,7 @@ def add_conversation(parser: argparse.ArgumentParser) -> None:
     client_options.add_model(parser)
     add = parser.add_argument_group("sampling", "The defaults come from the model's generation config.").add_argument
     add("--temperature", type=options.number(float, 0, 100), metavar="T", help="0 always takes the likeliest token")
-    add("--top_p", type=options.number(float, 0, 1), metavar="P", help="sample from this share of the probability")
+    add("--top_p", type=options.number(float, 0, 1), metavar="P", help="sample from this much probability mass")
     add("--top_k", type=options.number(int, 1), metavar="K", help="sample from this many tokens")
     add("--repetition_penalty", type=options.number(float, 0.01, 100), metavar="R", help="1 is none")
     add("--seed", type=options.number(int, 0, 2**63 - 1), metavar="N", help="makes sampling repeatable")
@@ -42,24 +42,25 @@ def add_conversation(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     interrupt_on_stop_signals()
-    return converse(args, client_options.routing(args))
+    return run_chat(args, client_options.routing(args))
 
 
 def interrupt_on_stop_signals() -> None:
-    """SIGTERM and a closed terminal then clean up as Ctrl-C does."""
+    """Makes SIGTERM and SIGHUP raise KeyboardInterrupt, so that they clean up as Ctrl-C does."""
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
 
 
 def status_console() -> "Console":
-    """Standard output carries only the model's words, so that it can be piped."""
+    """A console on standard error. Standard output carries only the model's text, so that it can be piped."""
     from rich.console import Console
 
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def converse(args: argparse.Namespace, settings: dict[str, Any]) -> int:
+def run_chat(args: argparse.Namespace, settings: dict[str, Any]) -> int:
+    """Loads the client with `settings`, and answers each line of input. Returns the exit code."""
     console = status_console()
     console.print(f"Loading the embeddings and head of {one_line(args.model)}…", style="dim")
     if not args.verbose:
@@ -69,7 +70,7 @@ def converse(args: argparse.Namespace, settings: dict[str, Any]) -> int:
     from tepals.client.text.chat import Chat
     from tepals.client.text.prompts import can_chat
 
-    with client_options.joined(args, settings) as completer:
+    with client_options.load_completer(args, settings) as completer:
         route = completer.model.remote_blocks.sequence_manager.make_sequence()
         console.print(f"Route: {format_route(route)}", style="dim")
         if not can_chat(completer.tokenizer):
@@ -113,6 +114,7 @@ def _lines(interactive: bool, console: "Console") -> Iterator[str]:
         except EOFError:
             console.print(end="\n" if interactive else "")
             return
+        # Not utf-8-sig: input follows the locale, and concatenated files have a BOM on later lines too.
         if line := line.lstrip("\ufeff").strip():
             yield line
 

@@ -45,7 +45,7 @@ def add_routing(parser: argparse.ArgumentParser) -> None:
         "--audit_rate",
         type=options.number(float, 0, 1),
         metavar="R",
-        help="the share of work to repeat on other servers",
+        help="the fraction of work to repeat on other servers",
     )
     add("--strict_audit", action="store_true", help="repeat all work, and compare before going on")
     add("--audit_download", action="store_true", help="download blocks, if only that can settle a disagreement")
@@ -55,6 +55,7 @@ def add_routing(parser: argparse.ArgumentParser) -> None:
 
 
 def routing(args: argparse.Namespace) -> dict[str, Any]:
+    """The `ClientConfig` settings that the flags give."""
     from tepals.client.config import ClientConfig
 
     switches = {"allow_quantized_servers": not args.no_quantized_servers, "prefix_cache": not args.no_prefix_cache}
@@ -62,7 +63,8 @@ def routing(args: argparse.Namespace) -> dict[str, Any]:
 
 
 @contextmanager
-def joined(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Completer"]:
+def load_completer(args: argparse.Namespace, settings: dict[str, Any]) -> Iterator["Completer"]:
+    """Loads the model's client, tokenizer and draft model, and disconnects from the swarm on exit."""
     from tepals.client.hf.auto import AutoDistributedModelForCausalLM
     from tepals.client.speculation.draft_model import load_draft_model
     from tepals.client.speculation.drafting import NO_DRAFTS, Drafting, check_vocabulary

@@ -14,19 +14,20 @@ _UNSET = ("", "~", "null")
 
 
 def write_settings(path: Path, settings: Mapping[str, object]) -> None:
-    """A reader sees the old file or the new one, and never a part."""
-    draft = path.parent / f".{path.name}.draft"
+    """Writes a config file atomically: a reader sees the old file or the new one."""
+    # Not `tempfile`, whose files only their owner can read.
+    temporary = path.parent / f".{path.name}.tmp"
     try:
-        draft.write_text(yaml.safe_dump(dict(settings)))
-        draft.replace(path)
+        temporary.write_text(yaml.safe_dump(dict(settings)))
+        temporary.replace(path)
     except OSError as error:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
         raise InvalidRequestError(f"Cannot write {path}: {error.strerror}") from None
 
 
 def read_settings(path: Path) -> dict[str, list[str]]:
-    """The words that follow each flag. They stay text, since YAML would take the span 0:10 for a time of day."""
+    """Reads each flag's values. They stay strings, since YAML would read the span 0:10 as a base-60 number."""
     try:
         root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
     except OSError as error:

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     chat.interrupt_on_stop_signals()
-    # The servers and the client share this machine, and idle threads of one would spin on cores that another needs.
+    # All the processes run on this machine, and one's idle OpenMP threads would spin on cores that another needs.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // (args.servers + 1))))
     console = chat.status_console()
     console.print(f"Fetching {one_line(args.model)}…", style="dim")
@@ -36,16 +36,14 @@ def run(args: argparse.Namespace) -> int:
             console.print(f"Bootstrap node: {address}", style="dim")
             flags = ["--torch_dtype", args.torch_dtype]
             servers = [swarm.start_server(str(checkpoint.folder), span, *flags) for span in spans]
-            monitor, gateway = (
-                swarm.start_monitor(),
-                swarm.start_gateway(str(checkpoint.folder), *flags, *_speed_flags(args)),
-            )
+            monitor = swarm.start_monitor()
+            gateway = swarm.start_gateway(str(checkpoint.folder), *flags, *_speed_flags(args))
             for server in servers:
                 console.print(f"Server {server.pid}: {server.wait_for(r'Started: (.*)')}", style="dim")
             console.print("Health monitor:", monitor.wait_for(r"is at (\S+)"))
             url = gateway.wait_for(r"is at (\S+)")
             console.print(f"Chat page: {url}\nOpenAI API: {url}/v1")
-        return chat.converse(args, {"initial_peers": [address], "compression": args.compression})
+        return chat.run_chat(args, {"initial_peers": [address], "compression": args.compression})
 
 
 def _speed_flags(args: argparse.Namespace) -> list[str]:
@@ -54,7 +52,7 @@ def _speed_flags(args: argparse.Namespace) -> list[str]:
 
 
 def _fetch(args: argparse.Namespace) -> "Checkpoint":
-    """Whatever is wrong with the model is found before its weights are downloaded."""
+    """Downloads the model, after checking its family and tokenizer, so that a mistake costs no download."""
     from tepals.client.text.prompts import load_processor, load_tokenizer
     from tepals.model.families.verify import family_of
 

@@ -10,7 +10,7 @@ def add_arguments(parser: options.Parser) -> None:
     options.add_node(parser)
     parser.add_argument("--device", default="auto", help="the device to check (default: the one that serve would use)")
     parser.add_argument("--cache_dir", metavar="DIR", help="where downloads are kept (default: the Hub's cache)")
-    parser.overlook(serve.add_arguments)
+    parser.tolerate_flags_of(serve.add_arguments)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
     from tepals.server.doctor import examine
 
     faults = 0
-    for subject, is_well, finding in examine(args.device, args.cache_dir, node_config):
-        print(f"{'ok' if is_well else 'FIX':5}{subject:10}{one_line(finding, 2000)}", flush=True)
-        faults += not is_well
+    for subject, is_ok, finding in examine(args.device, args.cache_dir, node_config):
+        print(f"{'ok' if is_ok else 'FIX':5}{subject:10}{one_line(finding, 2000)}", flush=True)
+        faults += not is_ok
     return min(faults, 1)

@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default, add = GatewayConfig(), parser.add_argument
+    default = GatewayConfig()
+    add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     options.add_site(parser, port=8000)
     add("--api_key", nargs="+", metavar="KEY", help=f"callers need one of these (default: ${KEYS_VARIABLE}, or none)")
@@ -33,7 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"answers to generate at once (default: {default.max_concurrency})",
     )
-    add("--max_queue", type=options.number(int, 0), metavar="N", help=f"more may wait (default: {default.max_queue})")
+    add(
+        "--max_queue",
+        type=options.number(int, 0),
+        metavar="N",
+        help=f"how many more may wait (default: {default.max_queue})",
+    )
     client_options.add_model(parser)
     client_options.add_routing(parser)
 
@@ -44,14 +50,15 @@ def run(args: argparse.Namespace) -> int:
     config = replace(
         GatewayConfig(**options.given(args, GatewayConfig)), api_key=_keys(args), cors_origins=_origins(args)
     )
-    template, listener = args.chat_template and _read_template(args.chat_template), listen(args.host, args.port)
+    template = args.chat_template and _read_template(args.chat_template)
+    listener = listen(args.host, args.port)
     if not ip_address(listener.getsockname()[0]).is_loopback and not config.api_key:
         logger.warning("Anyone who can reach this port may use the gateway. To limit that, give --api_key")
 
     from tepals.client.text.prompts import is_tekken
     from tepals.gateway.app import make_app
 
-    with client_options.joined(args, client_options.routing(args)) as completer:
+    with client_options.load_completer(args, client_options.routing(args)) as completer:
         if template and is_tekken(completer.tokenizer):
             raise InvalidRequestError("A tekken tokenizer takes no template. Drop --chat_template")
         if template:
@@ -67,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _keys(args: argparse.Namespace) -> list[str]:
-    """A key that was meant to be there and is empty must not leave the gateway open."""
+    """The API keys. An empty one is an error, since it would leave open a gateway that was meant to be closed."""
     given = " ".join(args.api_key) if args.api_key else os.environ.get(KEYS_VARIABLE)
     if not (keys := re.findall(r"[^\s,]+", given or "")) and given is not None:
         raise InvalidRequestError(f"The API key is empty. Give one, or leave out --api_key and {KEYS_VARIABLE}")

@@ -12,10 +12,11 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run_until_stopped(work: Coroutine[Any, Any, None], drain: Callable[[], bool] = lambda: False) -> int:
-    """A signal cancels `work`, unless `drain` can end it gently."""
+    """Runs `work` on uvloop. A stop signal calls `drain`, and cancels `work` unless that returns true."""
 
     async def supervise() -> None:
-        loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+        loop = asyncio.get_running_loop()
+        task = asyncio.create_task(work)
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
                 loop.add_signal_handler(number, lambda: drain() or task.cancel())

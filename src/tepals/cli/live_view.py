@@ -1,4 +1,4 @@
-"""What a volunteer sees while a server runs: a live panel in a terminal, and a log line now and then in a pipe."""
+"""A running server's status: a live panel in a terminal, and an occasional log line otherwise."""
 
 import asyncio
 import logging
@@ -56,7 +56,7 @@ async def _show_panel(readings: AsyncIterator[tuple[Status, dict[str, str]]], co
     try:
         with Live(console=console, auto_refresh=False) as live:
             for handler in handlers:
-                handler.setStream(sys.stderr)  # now the panel's stand-in, which prints above it
+                handler.setStream(sys.stderr)  # `Live` has redirected it, to print above the panel
             async for status, rows in readings:
                 table = Table.grid(padding=(0, 2))
                 for name, value in rows.items():
@@ -68,9 +68,11 @@ async def _show_panel(readings: AsyncIterator[tuple[Status, dict[str, str]]], co
 
 
 async def _log_changes(readings: AsyncIterator[tuple[Status, dict[str, str]]]) -> None:
-    """An idle server says nothing, so that a month's log stays short."""
-    logged, logged_at = 0, -_LOG_SECONDS
+    """Logs the status at most once a minute, and only after work, so that an idle server's log stays short."""
+    logged = 0
+    logged_at = -_LOG_SECONDS
     async for status, rows in readings:
         if status.tokens_served != logged and time.monotonic() - logged_at >= _LOG_SECONDS:
-            logged, logged_at = status.tokens_served, time.monotonic()
+            logged = status.tokens_served
+            logged_at = time.monotonic()
             logger.info("%s", "; ".join(f"{name}: {value}" for name, value in rows.items()))

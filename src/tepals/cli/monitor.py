@@ -28,16 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tepals.web.site import listen
 
-    listener, config = listen(args.host, args.port), options.visitor_config(args)
+    listener = listen(args.host, args.port)
+    config = options.outbound_config(args)
 
-    from tepals.monitor.commands import Invitation
+    from tepals.monitor.commands import JoinInfo
     from tepals.monitor.service import serve
     from tepals.net.addresses import parse_peers
 
-    invitation = Invitation(tuple(parse_peers(args.join_peers or config.initial_peers)), config.swarm_key is not None)
-    # A file for each swarm keeps a private one's models off a public one's page.
+    join_info = JoinInfo(tuple(parse_peers(args.join_peers or config.initial_peers)), config.swarm_key is not None)
+    # Each swarm has its own history file, so that a private swarm's models never show on a public one's page.
     peer = config.initial_peers[0].rpartition("/")[2]
     swarm = f"private-{config.swarm_key.proof('history', '').hex()[:16]}" if config.swarm_key else peer
     own = user_data_path("tepals") / "monitor" / f"{swarm}.sqlite"
-    work = serve(config, invitation, args.update_period, (args.history_path or own), listener)
+    work = serve(config, join_info, args.update_period, (args.history_path or own), listener)
     return run_until_stopped(work)

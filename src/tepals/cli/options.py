@@ -1,4 +1,4 @@
-"""The flags that several commands share, and the types of their values."""
+"""The flags that several commands have in common, and the types of their values."""
 
 import argparse
 import math
@@ -27,19 +27,19 @@ Number = TypeVar("Number", int, float)
 
 DTYPES = ["auto", "float32", "bfloat16", "float16"]
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_PEERS_A_MACHINE = 64
+_PEERS_PER_MACHINE = 64
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes each flag with `_` or `-`, and reports a mistake in one line."""
+    """An argument parser that takes `_` or `-` in flags, reads `-c FILE`, and reports a mistake in one line."""
 
     def __init__(self, **kwargs: Any) -> None:
         # An abbreviation that works today would break when a later release adds a similar flag.
         super().__init__(allow_abbrev=False, **kwargs)
         self._foreign: set[str] = set()
 
-    def overlook(self, add_arguments: Callable[[argparse.ArgumentParser], None]) -> None:
-        """Lets a config file also hold the flags of another command."""
+    def tolerate_flags_of(self, add_arguments: Callable[[argparse.ArgumentParser], None]) -> None:
+        """Ignores another command's flags in a config file, so that one file can serve both commands."""
         add_arguments(other := Parser())
         self._foreign = other._flags().keys() - self._flags().keys()
 
@@ -60,11 +60,12 @@ class Parser(argparse.ArgumentParser):
         return {action.dest: action for action in self._actions if action.dest != "help"}
 
     def _setting(self, name: str, values: list[str]) -> Any:
-        """A config file's value for a flag, which the command line may override."""
+        """Checks a config file's value for a flag, and returns it as the flag's default."""
         if (flag := self._flags().get(name)) is None or name == "config":
-            near = get_close_matches(name, self._flags(), 1)
+            similar = get_close_matches(name, self._flags(), 1)
             raise InvalidRequestError(
-                f"the config file sets {name}, which is no flag of this command" + "".join(f"; try {n}" for n in near)
+                f"the config file sets {name}, which is no flag of this command"
+                + "".join(f"; try {n}" for n in similar)
             )
         if flag.nargs == "+":
             return values
@@ -86,6 +87,8 @@ def _underscored(word: str) -> str:
 
 
 def number(kind: type[Number], low: float, high: float = math.inf) -> Callable[[str], Number]:
+    """An argparse type for a finite number from `low` to `high`."""
+
     def parse(text: str) -> Number:
         try:
             if low <= (value := kind(text)) <= high and math.isfinite(value):
@@ -99,6 +102,7 @@ def number(kind: type[Number], low: float, high: float = math.inf) -> Callable[[
 
 
 def size(text: str) -> int:
+    """An argparse type for a number of bytes, like 6GiB."""
     if (found := re.fullmatch(r"\s*(\d{1,12}(?:\.\d+)?)\s*([kmgt])(i?)b?\s*", text.lower())) and float(found[1]):
         unit: int = (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1)
         return round(float(found[1]) * unit)
@@ -106,7 +110,7 @@ def size(text: str) -> int:
 
 
 def path(text: str) -> Path:
-    """Expands a ~ that came in quotes or from a config file. One that names nobody stays, as in a shell."""
+    """An argparse type that expands a ~ from quotes or a config file. An unknown ~user stays, as in a shell."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -163,6 +167,7 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
 
 
 def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "NodeConfig":
+    """The settings of a node that listens. `role` names its default identity file."""
     from tepals.net.addresses import PEERS_VARIABLE, parse_addresses, parse_peers
     from tepals.net.node import NodeConfig
     from tepals.net.swarm_key import load_key
@@ -182,20 +187,20 @@ def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "Nod
         announced = [f"/ip{args.public_ip.version}/{args.public_ip}/tcp/{args.port}"]
     interfaces = "/ip6/::" if args.public_ip and args.public_ip.version == 6 else "/ip4/0.0.0.0"
     # Several peers on one machine each take the first identity that is free, and so get the same ones after a reboot.
-    own = (user_data_path("tepals") / "identities" / f"{role}-{slot}.key" for slot in range(_PEERS_A_MACHINE))
+    own = (user_data_path("tepals") / "identities" / f"{role}-{slot}.key" for slot in range(_PEERS_PER_MACHINE))
     return NodeConfig(
         initial_peers=tuple(peers),
         host_maddrs=tuple(parse_addresses(args.host_maddrs or ()) or [f"{interfaces}/tcp/{args.port or 0}"]),
         announce_maddrs=tuple(announced),
-        # Whoever says where the peer is reached knows better than a probe of the address that it calls from.
+        # An announced address is trusted, as the check would only probe the address that the peer dials from.
         check_reachability=not announced,
         swarm_key=load_key(args.swarm_key_path),
         identity_paths=(args.identity_path,) if args.identity_path else tuple(own),
     )
 
 
-def visitor_config(args: argparse.Namespace) -> "NodeConfig":
-    """For a node that only dials out."""
+def outbound_config(args: argparse.Namespace) -> "NodeConfig":
+    """The settings of a node that only dials out."""
     from tepals.net.addresses import PEERS_VARIABLE, parse_peers
     from tepals.net.swarm_key import load_key
 

@@ -48,7 +48,8 @@ def _throughput(text: str) -> float | str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default, add = ServerConfig(), parser.add_argument
+    default = ServerConfig()
+    add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", help="a name on the Hugging Face Hub, or a folder")
     add("--block_indices", type=options.block_range, metavar="A:B", help="blocks A to B-1 (default: the weakest)")
     add("--num_blocks", type=options.number(int, 1), metavar="N", help="how many to hold (default: as many as fit)")

@@ -13,12 +13,13 @@ from tepals.sim.answers import MOST_SERVERS, Summary, servers_needed, summarize
 from tepals.sim.swarm import Sample, Simulation
 from tepals.sim.world import GIB, HOUR, MACHINES, USUAL_MIX, World
 
-_MOST_SERVERS = 20_000
+_MAX_SERVERS = 20_000
 _HEADINGS = f"{'Works':>8}{'Online':>9}{'A client':>12}{'All clients':>14}{'Balance':>9}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, usual = parser.add_argument, World(model_blocks=0, block_bytes=0, servers={})
+    add = parser.add_argument
+    usual = World(model_blocks=0, block_bytes=0, servers={})
     add(
         "model", metavar="MODEL", nargs="?", help="a name on the Hugging Face Hub, or a folder; only its config is read"
     )
@@ -55,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot and not (args.servers and args.plot.suffix.lower() in (".png", ".svg")):
         raise InvalidRequestError("--plot needs --servers, and a file whose name ends in .png or .svg")
-    servers, (blocks, size) = _servers(args.servers or ()), _model(args)
+    servers = _servers(args.servers or ())
+    blocks, size = _model(args)
     times = {name: getattr(args, name) * HOUR for name in ("uptime", "downtime", "duration")}
     world = World(model_blocks=blocks, block_bytes=size, servers=servers, regions=args.regions, seed=args.seed, **times)
     stays = f"stay {args.uptime:g} h and leave for {args.downtime:g} h" if args.uptime else "never leave"
@@ -74,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _model(args: argparse.Namespace) -> tuple[int, int]:
+    """The model's number of blocks, and the bytes of each."""
     if args.model is None and args.num_blocks and args.block_size:
         return args.num_blocks, args.block_size
     if args.model is None or args.num_blocks or args.block_size:
@@ -87,6 +90,7 @@ def _model(args: argparse.Namespace) -> tuple[int, int]:
 
 
 def _servers(words: Sequence[str]) -> Counter[str]:
+    """Parses --servers into a count for each kind of machine."""
     servers = Counter[str]()
     for word in " ".join(words).replace(",", " ").split():
         kind, _, count = word.rpartition("=")
@@ -94,11 +98,11 @@ def _servers(words: Sequence[str]) -> Counter[str]:
             raise InvalidRequestError(
                 f"--servers has {word!r}. Give a number, or KIND=N with one of {', '.join(MACHINES)}"
             )
-        mix = {each: round(share * int(count)) for each, share in USUAL_MIX.items()}
+        mix = {each: round(fraction * int(count)) for each, fraction in USUAL_MIX.items()}
         mix["gpu8"] += int(count) - sum(mix.values())
         servers += Counter({kind: int(count)} if kind else mix)
-    if words and not 0 < servers.total() <= _MOST_SERVERS:
-        raise InvalidRequestError(f"--servers adds up to {servers.total()}, but must be from 1 to {_MOST_SERVERS}")
+    if words and not 0 < servers.total() <= _MAX_SERVERS:
+        raise InvalidRequestError(f"--servers adds up to {servers.total()}, but must be from 1 to {_MAX_SERVERS}")
     return servers
 
 
@@ -120,7 +124,8 @@ def _print_needs(world: World, availability: float) -> None:
 
 def _plot(samples: Sequence[Sample], path: Path) -> None:
     figure = import_extra("matplotlib.figure", "plots").Figure(figsize=(8, 6.5), layout="constrained")
-    (online, capacity, speed), hours = figure.subplots(3, sharex=True), [sample.time / HOUR for sample in samples]
+    online, capacity, speed = figure.subplots(3, sharex=True)
+    hours = [sample.time / HOUR for sample in samples]
     online.plot(hours, [sample.online for sample in samples])
     is_down = [not sample.capacity for sample in samples]
     online.fill_between(

@@ -14,14 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = options.visitor_config(args)
+    config = options.outbound_config(args)
 
-    from tepals.monitor.commands import Invitation
-    from tepals.monitor.service import look_once
+    from tepals.monitor.commands import JoinInfo
+    from tepals.monitor.service import read_state_once
     from tepals.monitor.terminal import show
 
     state = asyncio.run(
-        look_once(config, Invitation(config.initial_peers, config.swarm_key is not None), UPDATE_PERIOD)
+        read_state_once(config, JoinInfo(config.initial_peers, config.swarm_key is not None), UPDATE_PERIOD)
     )
     if args.model:
         wanted = args.model.casefold()

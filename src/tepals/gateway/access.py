@@ -1,4 +1,4 @@
-"""Who may use the gateway."""
+"""Access control: API keys or, without them, defences against cross-site requests and DNS rebinding."""
 
 import hmac
 from contextlib import suppress
@@ -12,7 +12,7 @@ from tepals.gateway.errors import ApiError
 
 
 def check_access(request: Request, config: GatewayConfig) -> str:
-    """Returns the caller's key, if the gateway has keys."""
+    """Raises unless the request is allowed. Returns the caller's API key, or "" if the gateway has none."""
     headers = request.headers
     if config.api_key:
         scheme, _, given = headers.get("Authorization", "").partition(" ")
@@ -20,19 +20,20 @@ def check_access(request: Request, config: GatewayConfig) -> str:
         if scheme.lower() != "bearer" or not any(matches):
             raise ApiError("Give a valid API key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
         return given.strip()
-    # With no key to stop it, any page that the user has open could send us work: directly, or by lending us its name.
+    # With no key, any page that the user has open could send us work, by a cross-site request or by DNS rebinding.
     origin, host = headers.get("Origin"), headers.get("Host", "")
     is_own = origin is None or origin.partition("://")[2] == host or headers.get("Sec-Fetch-Site") == "same-origin"
     if not is_own and not {origin, "*"} & set(config.cors_origins):
         raise ApiError("Pages from this origin may not use the gateway. Add it to --cors_origins", status=403)
-    if not _is_our_name(host, config):
+    if not _is_allowed_host(host, config):
         raise ApiError(
             "A gateway with no --api_key does not answer to this name. Add it to --allowed_hosts", status=403
         )
     return ""
 
 
-def _is_our_name(host: str, config: GatewayConfig) -> bool:
+def _is_allowed_host(host: str, config: GatewayConfig) -> bool:
+    """Whether a Host header is safe from DNS rebinding: a local name, a listed one, or an IP address."""
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or "localhost"
         # Nobody else can own a name that has no dot, such as localhost or a container's.

@@ -1,4 +1,4 @@
-"""The gateway's routes."""
+"""The gateway's routes. It validates a request, makes a generation task for each choice, and formats the response."""
 
 import asyncio
 import time
@@ -16,23 +16,27 @@ from starlette.exceptions import HTTPException
 from tepals.client.text.completion import Completer
 from tepals.gateway.access import check_access
 from tepals.gateway.config import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, GatewayConfig
-from tepals.gateway.errors import ApiError, for_caller, no_route
-from tepals.gateway.head import SharedHead
+from tepals.gateway.errors import ApiError, no_route, to_api_error
+from tepals.gateway.head import BatchedHead
 from tepals.gateway.metrics import Metrics
-from tepals.gateway.requests import ChatRequest, CompletionRequest, Generation
-from tepals.gateway.responses import Answer, ChatAnswer, CompletionAnswer
+from tepals.gateway.requests import ChatRequest, CompletionRequest, GenerationRequest
+from tepals.gateway.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
 from tepals.gateway.runner import Runner
-from tepals.gateway.tasks import Clerk, Order
+from tepals.gateway.tasks import GenerationTask, TaskBuilder
 from tepals.gateway.transport import WhileConnected, event_stream, json_response, read_json
 from tepals.web.site import add_page, new_app
 
-Asked = TypeVar("Asked", bound=Generation)
+RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
 
 class Gateway:
+    """The route handlers for one model."""
+
     def __init__(self, completer: Completer, name: str, config: GatewayConfig) -> None:
-        self._completer, self._name = completer, name
-        self._clerk, self._metrics = Clerk(completer, config), Metrics()
+        self._completer = completer
+        self._name = name
+        self._tasks = TaskBuilder(completer, config)
+        self._metrics = Metrics()
         self._max_bytes = MAX_BODY_BYTES_WITH_IMAGES if completer.sees_images else MAX_BODY_BYTES
         self._runner = Runner(completer, config, self._metrics)
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tepals"}
@@ -46,10 +50,12 @@ class Gateway:
         return self._card | {"max_model_len": self._completer.limit, "input_modalities": inputs}
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self._answer(request, "chat", ChatRequest, self._clerk.chat, ChatAnswer)
+        return await self._generate(request, "chat", ChatRequest, self._tasks.chat, ChatResponseBuilder)
 
     async def completions(self, request: Request) -> Response:
-        return await self._answer(request, "completions", CompletionRequest, self._clerk.complete, CompletionAnswer)
+        return await self._generate(
+            request, "completions", CompletionRequest, self._tasks.complete, CompletionResponseBuilder
+        )
 
     def health(self) -> Any:
         if missing := self._completer.model.remote_blocks.sequence_manager.missing_blocks():
@@ -63,33 +69,41 @@ class Gateway:
         if name and name != self._name:
             raise ApiError(f"This gateway serves only the model {self._name}", "model", 404, "model_not_found")
 
-    async def _answer(
-        self, request: Request, route: str, kind: type[Asked], plan: Callable[[Asked], list[Order]], shape: type[Answer]
+    async def _generate(
+        self,
+        request: Request,
+        route: str,
+        request_type: type[RequestT],
+        build_tasks: Callable[[RequestT], list[GenerationTask]],
+        builder_type: type[ResponseBuilder],
     ) -> Response:
-        body, late_errors = await read_json(request, self._max_bytes), list[ApiError]()
+        body = await read_json(request, self._max_bytes)
+        stream_errors: list[ApiError] = []  # raised after a stream's status has been sent
 
-        async def prepare(held: AsyncExitStack) -> Response:
-            asked = await asyncio.to_thread(kind.parse, body)
-            self._check_name(asked.model)
-            orders, deltas = await held.enter_async_context(
-                self._runner.running(partial(plan, asked), request.state.key)
+        async def prepare(resources: AsyncExitStack) -> Response:
+            parsed = await asyncio.to_thread(request_type.parse, body)
+            self._check_name(parsed.model)
+            tasks, deltas = await resources.enter_async_context(
+                self._runner.running(partial(build_tasks, parsed), request.state.key)
             )
-            answer = shape(asked, orders, self._name, self._clerk.vocabulary, self._completer.end_tokens)
-            if asked.stream:
-                return await event_stream(answer.chunks(deltas), late_errors.append)
-            return json_response(await answer.whole(deltas))
+            builder = builder_type(parsed, tasks, self._name, self._tasks.vocabulary, self._completer.end_tokens)
+            if parsed.stream:
+                return await event_stream(builder.chunks(deltas), stream_errors.append)
+            return json_response(await builder.whole(deltas))
 
         def count(status: int) -> None:
-            self._metrics.requests.labels(route, late_errors[0].status if late_errors else status).inc()
+            self._metrics.requests.labels(route, stream_errors[0].status if stream_errors else status).inc()
 
         return WhileConnected(prepare, count)
 
 
 def make_app(completer: Completer, name: str, config: GatewayConfig) -> FastAPI:
-    head = SharedHead(completer.model.get_output_embeddings())
+    """Builds the app, and replaces the model's LM head with a batched one."""
+    head = BatchedHead(completer.model.get_output_embeddings())
     head.start()
     completer.model.set_output_embeddings(head)
-    gateway, app = Gateway(completer, name, config), new_app("Tepals gateway")
+    gateway = Gateway(completer, name, config)
+    app = new_app("Tepals gateway")
 
     async def guard(request: Request) -> None:
         request.state.key = check_access(request, config)
@@ -97,7 +111,7 @@ def make_app(completer: Completer, name: str, config: GatewayConfig) -> FastAPI:
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = ApiError(f"There is no {request.method} {request.url.path} here", status=error.status_code)
-        return for_caller(error).response()
+        return to_api_error(error).response()
 
     guarded = APIRouter(dependencies=[Depends(guard)])
     guarded.get("/v1/models")(gateway.models)

@@ -8,14 +8,17 @@ TOOL_FORMATS = ("hermes", "llama3", "mistral", "mistral-args")
 
 MAX_BODY_BYTES = 4 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
-MAX_IMAGES, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 16, 10 << 20, 50_000_000  # the pixels are those of all images together
+MAX_IMAGES = 16
+MAX_IMAGE_BYTES = 10 << 20
+MAX_IMAGE_PIXELS = 50_000_000  # of all a request's images together
 MAX_IMAGE_ASPECT = 200  # a thinner one could be scaled down to nothing
 MAX_NESTING = 64
-MAX_ITEMS = 20_000  # in all of a body's lists and objects, but for a prompt's token ids
-MAX_SCHEMA_DEPTH = 1024  # through its references. llguidance recurses, and overflows its stack at several times this
+MAX_ITEMS = 20_000  # values in all of a body's lists and objects, except a prompt's token ids
+MAX_SCHEMA_DEPTH = 1024  # following $refs. llguidance recurses, and overflows its stack at several times this
 BODY_SECONDS = 60.0
 MAX_CHOICES = 128  # prompts times `n`
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
 

@@ -1,4 +1,4 @@
-"""Puts OpenAI's messages and tools in the form that a model's chat template takes."""
+"""Converts OpenAI's messages and tools to the form that a model's chat template takes."""
 
 import json
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from tepals.gateway.images import read_image
 from tepals.gateway.requests import Message, Part, Tool
 from tepals.gateway.tools import FORMATS, ToolFormat, format_in
 
-_HOW_TO_CALL = """You may call these functions:
+_TOOLS_PROMPT = """You may call these functions:
 <tools>
 {}
 </tools>
@@ -28,28 +28,34 @@ To call one, write:
 
 
 class Template:
+    """A model's chat template, and the tool-call format that goes with it."""
+
     def __init__(self, completer: Completer, config: GatewayConfig) -> None:
-        self._completer, self._image_hosts, tokenizer = completer, config.image_hosts, completer.tokenizer
+        self._completer = completer
+        self._image_hosts = config.image_hosts
+        tokenizer = completer.tokenizer
         if is_tekken(tokenizer):
-            source = " ".join(["tools", *special_tokens(tokenizer).values()])  # its marks tell its format
+            source = " ".join(["tools", *special_tokens(tokenizer).values()])  # its special tokens show its format
         else:
             # A tokenizer may have a second template, which it uses when there are tools.
             source = tokenizer.get_chat_template(tools=[{}]) if tokenizer.chat_template else ""
             _check_syntax(tokenizer)
-        self._knows_tools, chosen = "tools" in source, FORMATS.get(config.tool_format or "")
-        self._form = (chosen or format_in(source)) if self._knows_tools else FORMATS["hermes"]
-        if chosen and self._form is not chosen:
+        self._supports_tools = "tools" in source
+        chosen = FORMATS.get(config.tool_format or "")
+        self._format = (chosen or format_in(source)) if self._supports_tools else FORMATS["hermes"]
+        if chosen and self._format is not chosen:
             raise InvalidRequestError(f"--tool_format {config.tool_format} needs a chat template that takes tools")
 
     def tool_format(self) -> ToolFormat:
-        if self._form is None:
+        if self._format is None:
             raise ApiError(
                 "This model's way of calling tools is not recognised. The gateway needs --tool_format", "tools"
             )
-        return self._form
+        return self._format
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
-        tokenizer, processor, images = self._completer.tokenizer, self._completer.processor, list[Any]()
+        tokenizer, processor = self._completer.tokenizer, self._completer.processor
+        images: list[Any] = []
         if not can_chat(tokenizer):
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start the gateway with --chat_template",
@@ -57,9 +63,9 @@ class Template:
             )
         turns = [self._turn(message, images) for message in messages]
         described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
-        if self._knows_tools:
+        if self._supports_tools:
             return chat_prompt(tokenizer, turns, described or None, processor)
-        return chat_prompt(tokenizer, _in_plain_words(turns, described), None, processor)
+        return chat_prompt(tokenizer, _inline_tools(turns, described), None, processor)
 
     def _turn(self, message: Message, images: list[Any]) -> dict[str, Any]:
         turn = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
@@ -71,7 +77,7 @@ class Template:
         for call in message.tool_calls:
             arguments: Any = call.function.arguments or "{}"
             with suppress(msgspec.DecodeError, RecursionError):
-                arguments = msgspec.json.decode(arguments)  # templates expect an object, and would quote a text again
+                arguments = msgspec.json.decode(arguments)  # templates expect an object, and would quote a string again
             function = {"name": call.function.name, "arguments": arguments}
             turn.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
         return turn
@@ -92,7 +98,7 @@ class Template:
 
 
 def _check_syntax(tokenizer: Any) -> None:
-    # It may refuse these messages and still take others.
+    """Raises for a Jinja syntax error. Other errors are ignored: a template may refuse this message and take others."""
     with suppress(TemplateError, TypeError, ValueError):
         try:
             tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
@@ -100,8 +106,8 @@ def _check_syntax(tokenizer: Any) -> None:
             raise CheckpointError(f"The chat template is not valid, at line {error.lineno}: {error}") from None
 
 
-def _in_plain_words(turns: list[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that would drop tools, calls and results without a word. They go in Hermes' format."""
+def _inline_tools(turns: list[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Writes tools, calls and results as text in Hermes' format, for a template that would silently drop them."""
     plain = []
     for turn in turns:
         calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in turn.get("tool_calls", ())]
@@ -111,7 +117,7 @@ def _in_plain_words(turns: list[dict[str, Any]], tools: Sequence[dict[str, Any]]
             plain.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))} if calls else turn)
     if tools:
         own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        guide = _HOW_TO_CALL.format("\n".join(map(_json, tools)))
+        guide = _TOOLS_PROMPT.format("\n".join(map(_json, tools)))
         plain.insert(0, {"role": "system", "content": "\n\n".join([*own, guide])})
     return plain
 

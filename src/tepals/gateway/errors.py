@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape. A caller never sees a traceback or a volunteer's address, and the log never a prompt."""
+"""Errors in OpenAI's format. A caller never sees a traceback or a volunteer's address, and the log never a prompt."""
 
 import logging
 import traceback
@@ -34,7 +34,8 @@ class ApiError(Exception):
         return JSONResponse(self.body(), self.status, {"Retry-After": "1"} if self.status == 429 else None)
 
 
-def for_caller(error: Exception) -> ApiError:
+def to_api_error(error: Exception) -> ApiError:
+    """Converts any error to one that is safe to show a caller, and logs the details that it leaves out."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InvalidRequestError):

@@ -1,4 +1,4 @@
-"""Holds an answer to a JSON schema or to tool calls while it is decoded, with llguidance."""
+"""Constrained decoding with llguidance: holds the output to a JSON schema, or to valid tool calls."""
 
 import json
 import re
@@ -18,23 +18,26 @@ from tepals.gateway.errors import ApiError
 from tepals.gateway.requests import Function
 from tepals.gateway.tools import ToolFormat
 
-# Left to choose its own spaces, a small model can write nothing else until it runs out of tokens.
+# With flexible whitespace, a small model can write nothing but whitespace until it runs out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": False}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calling:
-    form: ToolFormat
+class ToolOptions:
+    """The functions that a request lets the model call, and how."""
+
+    format: ToolFormat
     functions: Sequence[Function]
     required: bool
-    several: bool
+    parallel: bool
 
 
 class Matcher:
-    """One answer's place in its grammar."""
+    """One choice's state in its grammar. Errors name the request parameter `param`."""
 
     def __init__(self, matcher: llguidance.LLMatcher, param: str) -> None:
-        self._matcher, self._param = matcher, param
+        self._matcher = matcher
+        self._param = param
 
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy(), self._param)
@@ -51,11 +54,13 @@ class Matcher:
 
 
 class _Tekken:
-    """A tekken tokenizer, in the form that llguidance takes."""
+    """Adapts a tekken tokenizer to llguidance's `TokenizerWrapper`."""
 
     def __init__(self, tokenizer: Any, size: int) -> None:
-        self._tekken, special = tokenizer.tokenizer.instruct_tokenizer.tokenizer, special_tokens(tokenizer)
-        self.bos_token_id, self.eos_token_id, self.special_token_ids = None, tokenizer.eos_token_id, list(special)
+        self._tekken = tokenizer.tokenizer.instruct_tokenizer.tokenizer
+        special = special_tokens(tokenizer)
+        self.bos_token_id, self.eos_token_id = None, tokenizer.eos_token_id
+        self.special_token_ids = list(special)
         self.tokens = [
             special[token].encode() if token in special else self._tekken.id_to_byte_piece(token)
             for token in range(len(tokenizer))
@@ -66,7 +71,7 @@ class _Tekken:
 
 
 class Vocabulary:
-    """A model's tokens, as bytes."""
+    """A model's tokens as bytes, against which grammars are compiled."""
 
     def __init__(self, completer: Completer) -> None:
         tokenizer, ends = completer.tokenizer, completer.end_tokens
@@ -84,48 +89,50 @@ class Vocabulary:
     def bytes_of(self, token: int) -> bytes:
         return self._tokens.decode_bytes([token])
 
-    def matcher(self, schema: dict[str, Any] | None, calling: Calling | None) -> Matcher:
-        """For an answer that fits `schema`, or makes calls, or may do either. It raises if that cannot be enforced."""
-        rules, answers = [], []
+    def matcher(self, schema: dict[str, Any] | None, tools: ToolOptions | None) -> Matcher:
+        """Compiles a grammar for output that fits `schema`, or calls `tools`, or either. Raises if it cannot."""
+        rules, alternatives = [], []
         if schema is not None:
             _check_schema(schema, "response_format")
             rules.append(_json_rule("answer", schema))
-            answers.append("answer")
-        if calling is not None:
-            rules += self._call_rules(calling)
-            if schema is None and not calling.required:
-                rules += self._prose_rules(calling.form)
-                answers.append("prose")
-            answers = ["calls"] if calling.required else [*answers, "calls"]
-        lark = "\n".join([f"start: {' | '.join(answers)}", *rules])
+            alternatives.append("answer")
+        if tools is not None:
+            rules += self._call_rules(tools)
+            if schema is None and not tools.required:
+                rules += self._text_rules(tools.format)
+                alternatives.append("prose")
+            alternatives = ["calls"] if tools.required else [*alternatives, "calls"]
+        lark = "\n".join([f"start: {' | '.join(alternatives)}", *rules])
         return self._compiled(lark, "tools" if schema is None else "response_format")
 
-    def _words(self, *texts: str) -> str:
+    def _literals(self, *texts: str) -> str:
+        """Writes texts as Lark terminals. A special token is matched by its id."""
         return " ".join(f"<[{self._added[text]}]>" if self._is_special(text) else json.dumps(text) for text in texts)
 
     def _is_special(self, text: str) -> bool:
         return text in self._added and self._tokens.is_special_token(self._added[text])
 
-    def _call_rules(self, calling: Calling) -> list[str]:
-        form, rules, calls = calling.form, [], []
-        for nth, function in enumerate(calling.functions):
+    def _call_rules(self, tools: ToolOptions) -> list[str]:
+        form = tools.format
+        rules, calls = [], []
+        for nth, function in enumerate(tools.functions):
             # Each schema stays a document of its own, so that its $refs resolve.
             rules.append(_json_rule(f"arguments{nth}", self._parameters(function)))
             if form.arguments_key is None:
-                calls.append(f"{self._words(function.name, '[ARGS]')} arguments{nth}")
+                calls.append(f"{self._literals(function.name, '[ARGS]')} arguments{nth}")
             else:
                 opening = f'{{"name": "{function.name}", "{form.arguments_key}": '
-                calls.append(f'{self._words(opening)} arguments{nth} "}}"')
-        more = f"({self._words(*form.between)} call)*" if calling.several else ""
+                calls.append(f'{self._literals(opening)} arguments{nth} "}}"')
+        more = f"({self._literals(*form.between)} call)*" if tools.parallel else ""
         return [
-            f"calls: {self._words(*form.first[:1])} after_mark",
-            f"after_mark: {self._words(*form.first[1:])} call {more} {self._words(*form.last)}",
+            f"calls: {self._literals(*form.first[:1])} after_mark",
+            f"after_mark: {self._literals(*form.first[1:])} call {more} {self._literals(*form.last)}",
             f"call: {' | '.join(calls)}",
             *rules,
         ]
 
     def _parameters(self, function: Function) -> dict[str, Any]:
-        """A function that is not strict is held to its schema only if that can be enforced."""
+        """A function's argument schema. If that cannot be enforced and is not strict, any object will do."""
         schema = {"type": "object"} | (function.parameters or {"additionalProperties": False})
         try:
             _check_schema(schema, "tools")
@@ -142,12 +149,12 @@ class Vocabulary:
         matcher.allowed()
         return matcher
 
-    def _prose_rules(self, form: ToolFormat) -> list[str]:
-        """Free text, which must become valid calls if it comes to the mark that begins them."""
+    def _text_rules(self, form: ToolFormat) -> list[str]:
+        """Rules for free text, which must go on as valid calls once it reaches the marker that opens them."""
         if form.bare:
             return [r"prose: /\s*[^{\s](?s:.*)/"]
-        mark = self._words(form.marks[0])
-        if self._is_special(form.marks[0]):
+        mark = self._literals(form.markers[0])
+        if self._is_special(form.markers[0]):
             return [f"prose: TEXT ({mark} after_mark)?", "TEXT: /(?s:.*)/"]
         return ["prose: TEXT | up_to_mark after_mark", f"up_to_mark[lazy]: TEXT {mark}", "TEXT: /(?s:.*)/"]
 
@@ -157,8 +164,10 @@ def _json_rule(name: str, schema: dict[str, Any]) -> str:
 
 
 def _check_schema(schema: dict[str, Any], param: str) -> None:
-    """Refuses what would crash llguidance, or what it would get wrong."""
-    depth, targets, parts = 0, dict[str, int](), [(schema, 1)]
+    """Refuses a schema that would overflow llguidance's stack, or has integers that it would round."""
+    depth = 0
+    targets: dict[str, int] = {}  # the deepest level at which each $ref occurs
+    parts = [(schema, 1)]
     while parts:
         part, level = parts.pop()
         depth = max(depth, level)

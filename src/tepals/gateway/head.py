@@ -1,4 +1,4 @@
-"""Lets many threads share one product with the head's matrix, as servers do with their blocks."""
+"""Batches the LM head across the gateway's threads, as servers batch their blocks."""
 
 import queue
 import threading
@@ -7,11 +7,11 @@ from concurrent.futures import Future
 import torch
 from torch import nn
 
-_MOST_ROWS = 64
+_MAX_ROWS = 64
 
 
-class SharedHead(nn.Module):
-    """Reading the matrix is most of the cost, so whoever is waiting when a product begins takes part in it."""
+class BatchedHead(nn.Module):
+    """Runs all waiting threads' rows in one matrix product, since reading the weights is most of the cost."""
 
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
@@ -28,11 +28,11 @@ class SharedHead(nn.Module):
 
     @torch.no_grad()
     def _work(self, threads: int) -> None:
-        torch.get_num_threads()  # torch sets a thread's count at its first use, and would undo the next line
+        torch.get_num_threads()  # torch initialises its thread count lazily, which would undo the next line
         torch.set_num_threads(threads)
         while True:
             batch = [self._waiting.get()]
-            while not self._waiting.empty() and sum(len(rows) for rows, _ in batch) < _MOST_ROWS:
+            while not self._waiting.empty() and sum(len(rows) for rows, _ in batch) < _MAX_ROWS:
                 batch.append(self._waiting.get())
             inputs, results = zip(*batch, strict=True)
             try:

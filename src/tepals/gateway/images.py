@@ -19,6 +19,7 @@ _TOO_LARGE = f"An image is larger than {MAX_IMAGE_BYTES >> 20} MiB"
 
 
 def read_image(url: str, hosts: Collection[str], pixels_so_far: int) -> Any:
+    """Decodes an image to upright RGB on white. `pixels_so_far` counts the request's earlier images."""
     pillow = import_extra("PIL.Image", "images")
     too_many = ApiError(f"The images have more than {MAX_IMAGE_PIXELS:,} pixels in all. Scale them down", "messages")
     try:
@@ -39,10 +40,10 @@ def read_image(url: str, hosts: Collection[str], pixels_so_far: int) -> Any:
 
 
 def _bytes_at(url: str, hosts: Collection[str]) -> bytes:
-    if (heading := re.match(r"data:[^,]{0,100};base64,", url)) is None:
+    if (header := re.match(r"data:[^,]{0,100};base64,", url)) is None:
         return _fetch(url, hosts)
     try:
-        data = base64.b64decode(url[heading.end() :])
+        data = base64.b64decode(url[header.end() :])
     except ValueError:
         raise ApiError("An image's data URL is not valid base64", "messages") from None
     if len(data) > MAX_IMAGE_BYTES:
@@ -51,7 +52,7 @@ def _bytes_at(url: str, hosts: Collection[str]) -> bytes:
 
 
 def _fetch(url: str, hosts: Collection[str]) -> bytes:
-    """Only from hosts that the operator has named, and with no redirects, so a caller cannot aim it elsewhere."""
+    """Downloads an image. Against SSRF, it allows only the operator's `hosts`, and follows no redirects."""
     data = bytearray()
     deadline = time.monotonic() + _FETCH_SECONDS
     try:

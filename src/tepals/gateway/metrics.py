@@ -1,4 +1,4 @@
-"""What the gateway tells Prometheus. No label comes from a caller."""
+"""The gateway's Prometheus metrics. No label comes from a caller."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 

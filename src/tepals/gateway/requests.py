@@ -1,4 +1,4 @@
-"""The bodies that callers send. Anything that is not declared here is refused by name."""
+"""The schemas of request bodies. A parameter that is not declared here is refused by name."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -10,8 +10,8 @@ from tepals.gateway.errors import ApiError
 
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Rivals = Annotated[int, Field(strict=True, ge=0, le=config.MAX_TOP_LOGPROBS)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+TopLogprobs = Annotated[int, Field(strict=True, ge=0, le=config.MAX_TOP_LOGPROBS)]
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,64}$")]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=config.MAX_STOP_LENGTH)]],
@@ -21,6 +21,8 @@ Stops = Annotated[
 
 
 class Body(BaseModel):
+    """A strict JSON object, in which null means absent."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
 
     @model_validator(mode="before")
@@ -45,11 +47,11 @@ class Body(BaseModel):
 class StreamOptions(Body):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
-    include_route: bool = False  # ours
+    include_route: bool = False  # a Tepals extension
 
 
-class Generation(Body):
-    """What both routes take."""
+class GenerationRequest(Body):
+    """The parameters that chat completions and completions have in common."""
 
     model: str | None = None
     stream: bool = False
@@ -58,21 +60,21 @@ class Generation(Body):
     stop: Stops = []
     seed: int | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    user: str | None = None  # a label, which asks for nothing
+    user: str | None = None  # accepted and ignored
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     prompt: Any = ""  # `prompts` checks it, as the errors of a union would name its branches
     max_tokens: Annotated[int, Field(ge=0)] = 16
     echo: bool = False
-    logprobs: Rivals | None = None
+    logprobs: TopLogprobs | None = None
     best_of: Count | None = None
     suffix: Literal[""] = ""
 
@@ -106,9 +108,8 @@ class Part(Body):
 class CalledFunction(Body):
     name: str
     arguments: str
-    parsed_arguments: Any = (
-        None  # the openai package adds this, and `index` and `parsed`, to answers that it sends back
-    )
+    # The openai package adds this, `ToolCall.index` and `Message.parsed` to messages that it sends back.
+    parsed_arguments: Any = None
 
 
 class ToolCall(Body):
@@ -131,7 +132,7 @@ class Message(Body):
     parsed: Any = None
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _has_content(self) -> Self:
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError("it has no content")
         return self
@@ -166,12 +167,12 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class ChatRequest(Generation):
+class ChatRequest(GenerationRequest):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Rivals | None = None
+    top_logprobs: TopLogprobs | None = None
     tools: Annotated[list[Tool], Field(max_length=config.MAX_TOOLS)] = []
     tool_choice: Annotated[
         ToolChoice, BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)
@@ -184,7 +185,7 @@ class ChatRequest(Generation):
     modalities: list[Literal["text"]] = []
     service_tier: Literal["auto", "default"] = "auto"
 
-    # Labels, which ask for nothing.
+    # Labels, which are accepted and ignored.
     metadata: dict[str, str] = {}
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls, and a reader that picks calls out of streamed text."""
+"""The formats in which models write tool calls, and a streaming parser for them."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from tepals.client.text.stream import Cutter
+from tepals.client.text.stream import StopMatcher
 
 
 @dataclass(frozen=True)
@@ -17,42 +17,46 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """Calls are written as `first` CALL (`between` CALL)… `last`, in which each of `marks` may be one special token."""
+    """One tool-call syntax: `first` CALL (`between` CALL)… `last`. Each of `markers` may be one special token."""
 
-    signs: tuple[str, ...]  # a chat template that has all of these uses this format
-    marks: tuple[str, ...]  # the first one begins the calls
+    template_hints: tuple[str, ...]  # a chat template that has all of these uses this format
+    markers: tuple[str, ...]  # the first one begins the calls
     first: tuple[str, ...]
     between: tuple[str, ...]
     last: tuple[str, ...] = ()
     arguments_key: str | None = "arguments"  # None: a CALL is not one JSON object, but NAME[ARGS]{…}
-    bare: bool = False  # an answer that begins with { may be a call, with no mark
+    bare: bool = False  # an answer that begins with { may be a call, with no marker
 
 
 FORMATS = {
     "hermes": ToolFormat(
-        signs=("<tool_call>", '"arguments"'),
-        marks=("<tool_call>", "</tool_call>"),
+        template_hints=("<tool_call>", '"arguments"'),
+        markers=("<tool_call>", "</tool_call>"),
         first=("<tool_call>", "\n"),
         between=("\n", "</tool_call>", "\n", "<tool_call>", "\n"),
         last=("\n", "</tool_call>"),
     ),
     "llama3": ToolFormat(
-        signs=("<|start_header_id|>", '"parameters"'),
-        marks=("<|python_tag|>",),
+        template_hints=("<|start_header_id|>", '"parameters"'),
+        markers=("<|python_tag|>",),
         first=(),
         between=("; ",),
         arguments_key="parameters",
         bare=True,
     ),
     "mistral-args": ToolFormat(
-        signs=("[TOOL_CALLS]", "[ARGS]"),
-        marks=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+        template_hints=("[TOOL_CALLS]", "[ARGS]"),
+        markers=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
         first=("[TOOL_CALLS]",),
         between=("[TOOL_CALLS]",),
         arguments_key=None,
     ),
     "mistral": ToolFormat(
-        signs=("[TOOL_CALLS]",), marks=("[TOOL_CALLS]",), first=("[TOOL_CALLS]", "["), between=(", ",), last=("]",)
+        template_hints=("[TOOL_CALLS]",),
+        markers=("[TOOL_CALLS]",),
+        first=("[TOOL_CALLS]", "["),
+        between=(", ",),
+        last=("]",),
     ),
 }
 
@@ -60,39 +64,45 @@ _NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*")
 
 
 def format_in(template: str) -> ToolFormat | None:
+    """Detects the tool-call format from a chat template's source."""
     plain = template.replace('\\"', '"')
-    return next((form for form in FORMATS.values() if all(sign in plain for sign in form.signs)), None)
+    return next((form for form in FORMATS.values() if all(hint in plain for hint in form.template_hints)), None)
 
 
-class CallReader:
-    """Passes text on until a call may have begun. If what follows is not calls after all, it is text again."""
+class ToolCallParser:
+    """Streams text until a tool call may have begun, and buffers the rest. What does not parse is text again."""
 
     def __init__(self, form: ToolFormat, names: Collection[str]) -> None:
-        self._form, self._names = form, names
-        self._cutter = Cutter(form.marks[:1])
-        self._has_spoken = False
+        self._format = form
+        self._names = names
+        self._stops = StopMatcher(form.markers[:1])
+        self._has_text = False
         self._space = ""  # held back, since the space before a call is no part of the answer
 
     def push(self, text: str) -> str:
-        if self._form.bare and not self._has_spoken and not self._cutter.held and text.lstrip().startswith("{"):
-            self._cutter.found = True
-        text = self._space + self._cutter.push(text)
+        if self._format.bare and not self._has_text and not self._stops.held and text.lstrip().startswith("{"):
+            self._stops.found = True
+        text = self._space + self._stops.push(text)
         shown = text.rstrip()
-        self._space, self._has_spoken = text[len(shown) :], self._has_spoken or bool(shown)
+        self._space = text[len(shown) :]
+        self._has_text |= bool(shown)
         return shown
 
     def finish(self) -> tuple[str, list[Call]]:
-        """The rest of the text, and the calls."""
-        if self._cutter.found:
-            calls, rest = self._read(self._cutter.held)
+        """Ends the stream. Returns the text that was held back, and the calls."""
+        if self._stops.found:
+            calls, rest = self._read(self._stops.held)
             if calls:
-                return (self._space + rest if rest and self._has_spoken else rest), calls
-        return self._space + self._cutter.held, []
+                return (self._space + rest if rest and self._has_text else rest), calls
+        return self._space + self._stops.held, []
 
     def _read(self, text: str) -> tuple[list[Call], str]:
-        """The calls that are whole, and the text around them."""
-        filler = re.compile("(?:{}|[\\s,;\\[\\]])*".format("|".join(map(re.escape, self._form.marks))))
-        calls, rest, position, after_call = list[Call](), "", 0, False
+        """Parses the complete calls in `text`. Returns them, and the text around them."""
+        filler = re.compile("(?:{}|[\\s,;\\[\\]])*".format("|".join(map(re.escape, self._format.markers))))
+        calls: list[Call] = []
+        rest = ""
+        position = 0
+        after_call = False
         while position < len(text):
             start = next(filler.finditer(text, position)).end()
             try:
@@ -100,9 +110,10 @@ class CallReader:
                 calls.append(call)
                 after_call = True
             except (ValueError, KeyError, TypeError, RecursionError):
-                end = found if (found := text.find(self._form.marks[0], start)) >= 0 else len(text)
+                end = found if (found := text.find(self._format.markers[0], start)) >= 0 else len(text)
                 rest += text[start if after_call else position : end]
-                position, after_call = end, False
+                position = end
+                after_call = False
         return calls, rest.rstrip()
 
     def _read_one(self, text: str, position: int) -> tuple[Call, int]:
@@ -112,8 +123,8 @@ class CallReader:
             name = named[1]
         else:
             value, end = json.JSONDecoder().raw_decode(text, position)
-            # Without a mark, only its arguments tell a call from any other JSON with a name in it.
-            absent: Any = None if self._form.bare else {}
+            # Without a marker, only its arguments tell a call from any other JSON with a name in it.
+            absent: Any = None if self._format.bare else {}
             name, arguments = value["name"], value.get("arguments", value.get("parameters", absent))
         if isinstance(arguments, str):  # some models quote them, as the API does
             arguments = json.loads(arguments)

@@ -1,4 +1,4 @@
-"""HTTP's side of a request: a bounded body, an event stream, and work that ends when the caller leaves."""
+"""HTTP plumbing: bounded JSON bodies, server-sent events, and cancellation when the caller disconnects."""
 
 import asyncio
 import codecs
@@ -14,13 +14,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tepals.gateway.config import BODY_SECONDS, MAX_ITEMS, MAX_NESTING
-from tepals.gateway.errors import ApiError, for_caller
+from tepals.gateway.errors import ApiError, to_api_error
 
-CALLER_LEFT = 499
+CLIENT_CLOSED_REQUEST = 499
 _KEEP_ALIVE_SECONDS = 15.0
 
 
 async def read_json(request: Request, max_bytes: int) -> Any:
+    """Reads and parses a request's body, within the limits on time, size and nesting."""
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
@@ -56,7 +57,7 @@ def _parse_json(body: bytearray) -> Any:
 
 
 def _token_ids(body: Any) -> int:
-    """A prompt's are not counted among the values, as they are checked in bulk."""
+    """Counts a prompt's token ids, which are exempt from MAX_ITEMS because they are validated in bulk."""
     prompt = body.get("prompt") if isinstance(body, dict) else None
     return sum(len(each) if isinstance(each, list) else 1 for each in prompt) if isinstance(prompt, list) else 0
 
@@ -66,22 +67,22 @@ def json_response(content: Any) -> Response:
 
 
 async def event_stream(chunks: AsyncIterator[Any], on_error: Callable[[ApiError], None]) -> Response:
-    """It waits for the first chunk, so that a failure before then gets a status of its own."""
+    """Streams server-sent events. It waits for the first chunk, so that an early failure gets an HTTP status."""
 
     async def events(chunk: Any) -> AsyncIterator[bytes]:
         while chunk is not None:
             yield b"data: " + msgspec.json.encode(chunk) + b"\n\n"
-            coming = asyncio.ensure_future(anext(chunks, None))
+            next_chunk = asyncio.ensure_future(anext(chunks, None))
             try:
-                while not (await asyncio.wait([coming], timeout=_KEEP_ALIVE_SECONDS))[0]:
+                while not (await asyncio.wait([next_chunk], timeout=_KEEP_ALIVE_SECONDS))[0]:
                     yield b": waiting for the swarm\n\n"
-                chunk = coming.result()
+                chunk = next_chunk.result()
             except Exception as cause:
-                on_error(error := for_caller(cause))
+                on_error(error := to_api_error(cause))
                 yield b"data: " + msgspec.json.encode(error.body()) + b"\n\n"
                 return
             finally:
-                coming.cancel()
+                next_chunk.cancel()
         yield b"data: [DONE]\n\n"
 
     return StreamingResponse(
@@ -90,19 +91,23 @@ async def event_stream(chunks: AsyncIterator[Any], on_error: Callable[[ApiError]
 
 
 class WhileConnected(Response):
-    """Prepares a response and sends it. What it has put on the stack is let go when it ends, or the caller does."""
+    """A response that is prepared and sent only while the caller stays connected.
+
+    `prepare` gets an exit stack, which unwinds when the response ends or the caller leaves. `on_end` gets the status.
+    """
 
     def __init__(self, prepare: Callable[[AsyncExitStack], Awaitable[Response]], on_end: Callable[[int], None]) -> None:
         super().__init__()
-        self._prepare, self._on_end = prepare, on_end
+        self._prepare = prepare
+        self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> int:
-            async with AsyncExitStack() as held:
+            async with AsyncExitStack() as resources:
                 try:
-                    response = await self._prepare(held)
+                    response = await self._prepare(resources)
                 except Exception as error:
-                    response = for_caller(error).response()
+                    response = to_api_error(error).response()
                 await response(scope, asyncio.Future, send)
                 return response.status_code
 
@@ -113,7 +118,7 @@ class WhileConnected(Response):
         responding, watching = asyncio.create_task(respond()), asyncio.create_task(watch())
         try:
             await asyncio.wait([responding, watching], return_when=asyncio.FIRST_COMPLETED)
-            self._on_end(responding.result() if responding.done() else CALLER_LEFT)
+            self._on_end(responding.result() if responding.done() else CLIENT_CLOSED_REQUEST)
         except asyncio.CancelledError:
             pass  # the gateway is stopping, and uvicorn would log a traceback
         finally:

@@ -1,4 +1,4 @@
-"""Commands for people to copy. Their names come from strangers, so each is checked or quoted."""
+"""The commands that the monitor shows for people to copy. Model names are untrusted, so each is checked or quoted."""
 
 import json
 import re
@@ -11,13 +11,13 @@ _KEY_FILE = "swarm.key"
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether it could name a repository or a revision, and could be neither a flag nor a path outside."""
+    """Whether `name` looks like a repository or a revision, and cannot be read as a flag or a path traversal."""
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*){0,2}", name, re.ASCII) is not None
 
 
 @dataclass(frozen=True)
-class Invitation:
-    """How a newcomer gets into the swarm."""
+class JoinInfo:
+    """What a newcomer needs to join the swarm: its initial peers, and whether it takes a key."""
 
     peers: tuple[str, ...]
     private: bool

@@ -1,4 +1,4 @@
-"""The monitor's memory, in SQLite. Every table is bounded, and docs/monitor.md describes the format."""
+"""The monitor's time series and leaderboard, in SQLite. Every table is bounded; docs/monitor.md has the format."""
 
 import sqlite3
 import threading
@@ -13,7 +13,7 @@ from tepals.monitor.report import MAX_MODELS
 Period = Literal["hour", "day", "week", "quarter"]
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
-_KEPT = {_MINUTE: _DAY, _HOUR: 90 * _DAY}  # for how long samples of each step are kept
+_RETENTION = {_MINUTE: _DAY, _HOUR: 90 * _DAY}  # for how long samples of each step are kept
 _PERIODS: dict[Period, tuple[int, int, int]] = {  # length, the step that is shown, and the step that it is made from
     "hour": (_HOUR, _MINUTE, _MINUTE),
     "day": (_DAY, 15 * _MINUTE, _MINUTE),
@@ -21,9 +21,11 @@ _PERIODS: dict[Period, tuple[int, int, int]] = {  # length, the step that is sho
     "quarter": (90 * _DAY, _DAY, _HOUR),
 }
 _SHOWN_WITHOUT_SERVERS = _DAY
-_MAX_CONTRIBUTORS, _BOARD = 20000, 25
+_MAX_CONTRIBUTORS = 20000
+_LEADERBOARD_ROWS = 25
 
-_APPLICATION_ID, _VERSION = 0x54504C53, 1  # "TPLS"
+_APPLICATION_ID = 0x54504C53  # "TPLS"
+_VERSION = 1
 _TABLES = f"""
 BEGIN;
 CREATE TABLE models (id TEXT PRIMARY KEY, description TEXT NOT NULL, last_served REAL NOT NULL);
@@ -37,7 +39,7 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
-_NOTE_MODEL = "INSERT INTO models VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET description = ?2, last_served = ?3"
+_UPSERT_MODEL = "INSERT INTO models VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET description = ?2, last_served = ?3"
 _ADD_SAMPLE = """
 INSERT INTO samples SELECT id, ?, ?, ?, ?, ?, ?, ? FROM models WHERE id = ? ON CONFLICT DO UPDATE SET
     watched = watched + excluded.watched, healthy = healthy + excluded.healthy, servers = servers + excluded.servers,
@@ -57,12 +59,15 @@ def _blocks_held(state: schema.State) -> Counter[str]:
 
 
 class History:
+    """One history file. Any thread may use it."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
+        self._lock = threading.Lock()
         self._pruned_at = 0.0
 
     def open(self) -> None:
-        """A file that is not ours, or is from a later release, is left as it is."""
+        """Opens or creates the file. Another program's, or a later release's, is refused and left unchanged."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._db = db = sqlite3.connect(self._path, check_same_thread=False)
@@ -85,33 +90,34 @@ class History:
             self._db.close()
 
     def add(self, state: schema.State, seconds: float) -> None:
-        """Notes that the swarm was like this for some seconds. Samples hold sums, so any number make a mean."""
+        """Records that the swarm was in `state` for `seconds`. Samples are time-weighted sums, so they add up."""
         now = state.last_updated
         with self._lock, self._db as db:
             for report in state.model_reports:
                 if servers := sum(row.state == "online" for row in report.server_rows):
                     description = report.model_dump_json(include=set(schema.Model.model_fields))
-                    db.execute(_NOTE_MODEL, (report.id, description, now))
+                    db.execute(_UPSERT_MODEL, (report.id, description, now))
                 speed = report.route.tokens_per_second if report.route else 0.0
                 sums = [
                     seconds * value for value in (1, report.state == "healthy", servers, speed, min(report.capacity))
                 ]
-                db.executemany(_ADD_SAMPLE, [(step, int(now // step) * step, *sums, report.id) for step in _KEPT])
+                db.executemany(_ADD_SAMPLE, [(step, int(now // step) * step, *sums, report.id) for step in _RETENTION])
             db.executemany(_ADD_CREDIT, [(name, held * seconds, now) for name, held in _blocks_held(state).items()])
             if abs(now - self._pruned_at) >= _MINUTE:
                 self._prune(now)
 
     def models(self, now: float) -> list[schema.Model]:
-        """Those that have had a working server lately."""
+        """The models that have had a working server within the last day."""
         rows = self._rows("SELECT description FROM models WHERE last_served > ?", now - _SHOWN_WITHOUT_SERVERS)
         return [schema.Model.model_validate_json(description) for (description,) in rows]
 
-    def board(self, state: schema.State) -> list[schema.Contributor]:
+    def leaderboard(self, state: schema.State) -> list[schema.Contributor]:
         held = _blocks_held(state)
-        rows = self._rows("SELECT name, block_seconds FROM contributors ORDER BY 2 DESC, 1 LIMIT ?", _BOARD)
+        rows = self._rows("SELECT name, block_seconds FROM contributors ORDER BY 2 DESC, 1 LIMIT ?", _LEADERBOARD_ROWS)
         return [schema.Contributor(name=name, block_hours=total / _HOUR, blocks=held[name]) for name, total in rows]
 
     def series(self, model: str, period: Period, now: float) -> schema.Series:
+        """One model's time-weighted means, for each step of `period`."""
         length, step, source = _PERIODS[period]
         end = (int(now // step) + 1) * step
         rows = self._rows(
@@ -135,13 +141,13 @@ class History:
 
     def _prune(self, now: float) -> None:
         self._pruned_at = now
-        for step, kept in _KEPT.items():
+        for step, kept in _RETENTION.items():
             self._db.execute(
                 "DELETE FROM samples WHERE model IN (SELECT id FROM models) AND step = ? AND time < ?",
                 (step, now - kept),
             )
         # The longest histories and the largest credits stay, so that a flood of new names cannot wipe them out.
-        self._db.execute("DELETE FROM models WHERE last_served < ?", (now - max(_KEPT.values()),))
+        self._db.execute("DELETE FROM models WHERE last_served < ?", (now - max(_RETENTION.values()),))
         self._db.execute(
             """DELETE FROM models WHERE id IN (SELECT id FROM models
             ORDER BY (SELECT total(servers) FROM samples WHERE model = id AND step = ?) DESC LIMIT -1 OFFSET ?)""",

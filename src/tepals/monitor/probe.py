@@ -1,4 +1,4 @@
-"""Finds out whether a server really answers, and says why not in words that cannot give away its address."""
+"""Health checks of servers, with failure messages that cannot reveal a server's address."""
 
 import asyncio
 import secrets
@@ -14,7 +14,7 @@ from tepals.net.dialer import ServerLink
 _ANSWER_SECONDS = 5.0
 _REFUSED = "refuses sessions"
 
-# libp2p's errors name addresses, and a peer's own words could name anything, so only these are ever shown.
+# libp2p's errors name addresses, and a peer's messages are untrusted, so only these fixed texts are ever shown.
 _CAUSES = {
     _REFUSED: "It answers, but refuses sessions on the blocks that it announces",
     "no heartbeat": "It has stopped answering, and may be frozen or asleep",
@@ -29,19 +29,23 @@ _CAUSES = {
 
 
 def explain(error: object) -> str:
+    """The fixed message for a network error."""
     return next((cause for sign, cause in _CAUSES.items() if sign in str(error)), "It cannot be reached")
 
 
 class Probe:
-    """Holds a link open, so that a crash is noticed as it happens."""
+    """Checks one server over a link that stays open, so that a crash is noticed at once."""
 
     def __init__(self, link: ServerLink, wake: asyncio.Event) -> None:
-        self._link, self._wake, self._key = link, wake, secrets.token_bytes(16)
-        self._answered, self._accepted = asyncio.Event(), False
+        self._link = link
+        self._wake = wake
+        self._key = secrets.token_bytes(16)
+        self._answered = asyncio.Event()
+        self._accepted = False
         link.listeners[self._key] = self
 
     async def check(self, record: ServerRecord) -> float:
-        """The round trip. An online server must also take a session on its span, which costs it no computing."""
+        """Measures the round-trip time. An online server must also accept an empty session, which costs no compute."""
         if record.state != ONLINE or self._link.ended is not None:
             return await self._link.ping()
         self._answered.clear()

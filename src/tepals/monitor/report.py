@@ -1,4 +1,4 @@
-"""Turns sightings into the picture that the page, the API and the terminal show. It does no I/O."""
+"""Turns observations into the state that the page, the API and the terminal show. It does no I/O."""
 
 import hashlib
 import itertools
@@ -18,27 +18,27 @@ from tepals.core.records import JOINING, ONLINE, ServerRecord
 from tepals.core.routing import Candidate, fastest_route, step_seconds
 from tepals.core.sanitize import printable, short_peer
 from tepals.monitor import schema
-from tepals.monitor.commands import Invitation, is_plain_name
-from tepals.monitor.sightings import Sighting, Snapshot
+from tepals.monitor.commands import JoinInfo, is_plain_name
+from tepals.monitor.observations import Observation, Snapshot
 
 MAX_MODELS = 100
 _TOP_CONTRIBUTORS = 25
-_NEAR_TIE = 1.05  # blocks within this of the weakest are as weak, for all that a measurement can tell
+_TIE_RATIO = 1.05  # a block within this factor of the weakest ties with it, given the noise in measurements
 
 
 def build_state(
-    snapshot: Snapshot, invitation: Invitation, period: float, remembered: Iterable[schema.Model] = ()
+    snapshot: Snapshot, join_info: JoinInfo, period: float, remembered: Iterable[schema.Model] = ()
 ) -> schema.State:
-    """A `remembered` model is reported even when its last server has gone."""
+    """Builds the API's state from a snapshot. A `remembered` model is reported even with no server left."""
     began = time.perf_counter()
-    servers: defaultdict[str, list[Sighting]] = defaultdict(list)
-    for seen in sorted(snapshot.sightings, key=lambda seen: (seen.record.start, seen.record.peer)):
+    servers: defaultdict[str, list[Observation]] = defaultdict(list)
+    for seen in sorted(snapshot.observations, key=lambda seen: (seen.record.start, seen.record.peer)):
         if seen.state is not None:
             servers[_model_id(seen.record)].append(seen)
     models = {model.id: model for model in remembered}
-    models |= {id: _describe(sightings) for id, sightings in servers.items()}
+    models |= {id: _describe(observations) for id, observations in servers.items()}
     ranked = sorted(models.values(), key=lambda model: (-len(_in_state(servers[model.id], "online")), model.name))
-    reports = [_report(model, servers[model.id], invitation) for model in ranked[:MAX_MODELS]]
+    reports = [_report(model, servers[model.id], join_info) for model in ranked[:MAX_MODELS]]
     rows = [row for report in reports for row in report.server_rows]
     named = Counter[str]()
     for row in rows:
@@ -47,7 +47,7 @@ def build_state(
     return schema.State(
         connected=snapshot.connected,
         bootstrap_states=["online" if up else "unreachable" for up in snapshot.bootstrap_up],
-        serve_command=shlex.join(["tepals", "serve", "MODEL", *invitation.flags()]),
+        serve_command=shlex.join(["tepals", "serve", "MODEL", *join_info.flags()]),
         model_reports=reports,
         models_left_out=len(ranked) - len(reports),
         reachability_issues=[schema.ReachabilityIssue(peer_id=r.peer_id, err=r.problem) for r in rows if r.problem],
@@ -59,8 +59,8 @@ def build_state(
     )
 
 
-def _shown(text: str) -> str:
-    """A stranger's words, with no control characters, and no address of theirs or anyone's."""
+def _redacted(text: str) -> str:
+    """Sanitises a peer's text for display: escapes control characters, and hides IP addresses."""
 
     def hide(found: re.Match[str]) -> str:
         with suppress(ValueError):
@@ -76,40 +76,41 @@ def _model_id(record: ServerRecord) -> str:
     return hashlib.sha256(json.dumps([record.model, record.prefix, record.model_blocks]).encode()).hexdigest()[:16]
 
 
-def _in_state(sightings: Iterable[Sighting], state: str) -> list[Sighting]:
-    return [seen for seen in sightings if seen.state == state]
+def _in_state(observations: Iterable[Observation], state: str) -> list[Observation]:
+    return [seen for seen in observations if seen.state == state]
 
 
-def _describe(sightings: Sequence[Sighting]) -> schema.Model:
-    """Copies of a model go by many names. The commonest among working servers wins, then one from the Hub."""
-    voters = [seen.record for seen in _in_state(sightings, "online") or sightings]
+def _describe(observations: Sequence[Observation]) -> schema.Model:
+    """Names a model whose servers may disagree: the commonest name among working servers wins, then a Hub name."""
+    voters = [seen.record for seen in _in_state(observations, "online") or observations]
     votes = Counter(record.model_name for record in voters)
     record = min(voters, key=lambda record: (-votes[record.model_name], not record.on_hub, record.started))
-    name, revision = _shown(record.model_name), _shown(record.revision)
+    name, revision = _redacted(record.model_name), _redacted(record.revision)
     on_hub = record.on_hub and is_plain_name(name)
     return schema.Model(
         id=_model_id(record),
         name=name or "unnamed",
         repository=name if on_hub else None,
         revision=revision if on_hub and is_plain_name(revision) else None,
-        fingerprint=_shown(record.model),
-        dht_prefix=_shown(record.prefix),
+        fingerprint=_redacted(record.model),
+        dht_prefix=_redacted(record.prefix),
         num_blocks=record.model_blocks,
     )
 
 
 def _runs(blocks: Iterable[int]) -> list[schema.Range]:
+    """Groups ascending block indices into contiguous ranges."""
     groups = [list(group) for _, group in itertools.groupby(enumerate(blocks), lambda pair: pair[1] - pair[0])]
     return [schema.Range(start=group[0][1], end=group[-1][1] + 1) for group in groups]
 
 
 def _weakest(capacity: Sequence[float]) -> list[schema.Range]:
     least = min(capacity)
-    return _runs(block for block, speed in enumerate(capacity) if speed <= least * _NEAR_TIE)
+    return _runs(block for block, speed in enumerate(capacity) if speed <= least * _TIE_RATIO)
 
 
-def _report(model: schema.Model, sightings: Sequence[Sighting], invitation: Invitation) -> schema.ModelReport:
-    online = _in_state(sightings, "online")
+def _report(model: schema.Model, observations: Sequence[Observation], join_info: JoinInfo) -> schema.ModelReport:
+    online = _in_state(observations, "online")
     holders = [0] * model.num_blocks
     pings: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for seen in online:
@@ -118,8 +119,8 @@ def _report(model: schema.Model, sightings: Sequence[Sighting], invitation: Invi
         for peer, rtt in seen.record.next_rtts.items():
             pings[peer][seen.record.peer] = rtt
     capacity = Placement([seen.record for seen in online], model.num_blocks).capacity(ONLINE)
-    soon = Placement([seen.record for seen in [*online, *_in_state(sightings, "joining")]], model.num_blocks)
-    rows = [_row(seen, holders, pings[seen.record.peer]) for seen in sightings]
+    soon = Placement([seen.record for seen in [*online, *_in_state(observations, "joining")]], model.num_blocks)
+    rows = [_row(seen, holders, pings[seen.record.peer]) for seen in observations]
     return schema.ModelReport(
         **model.model_dump(),
         short_name=model.name.rpartition("/")[2] or model.name,
@@ -130,28 +131,28 @@ def _report(model: schema.Model, sightings: Sequence[Sighting], invitation: Invi
         bottleneck=_weakest(capacity),
         needed=max(_weakest(soon.capacity(ONLINE, JOINING)), key=lambda run: run.end - run.start),
         route=_route(online, model.num_blocks) if all(holders) else None,
-        commands=invitation.commands(model),
+        commands=join_info.commands(model),
         server_rows=[row for row in rows if row.state != "draining"],
         draining_rows=[row for row in rows if row.state == "draining"],
     )
 
 
-def _route(online: Sequence[Sighting], num_blocks: int) -> schema.Route:
+def _route(online: Sequence[Observation], num_blocks: int) -> schema.Route:
     candidates = [Candidate.announced(seen.record, seen.rtt) for seen in online]
     route = fastest_route(candidates, Blocks(0, num_blocks), Random(0))
     hops = [schema.Hop(peer_id=span.peer_id, start=span.start, end=span.end) for span in route]
     return schema.Route(hops=hops, tokens_per_second=1 / step_seconds(route, candidates))
 
 
-def _row(seen: Sighting, holders: Sequence[int], pings: dict[str, float]) -> schema.ServerRow:
+def _row(seen: Observation, holders: Sequence[int], pings: dict[str, float]) -> schema.ServerRow:
     record, state = seen.record, seen.state
     assert state is not None
     info = schema.ServerInfo(
-        public_name=_shown(record.public_name) or None,
-        version=_shown(record.version),
-        device=_shown(record.device),
-        torch_dtype=_shown(record.dtype),
-        quant_type=_shown(record.quant_type),
+        public_name=_redacted(record.public_name) or None,
+        version=_redacted(record.version),
+        device=_redacted(record.device),
+        torch_dtype=_redacted(record.dtype),
+        quant_type=_redacted(record.quant_type),
         using_relay=bool(record.relays),
         throughput=record.span_speed(record.throughput),
         inference_rps=record.throughput,
@@ -171,7 +172,7 @@ def _row(seen: Sighting, holders: Sequence[int], pings: dict[str, float]) -> sch
         problem=seen.problem,
         span=schema.ServerSpan(start=record.start, end=record.end, server_info=info),
         sole_holder_of=_runs(block for block in record.blocks.indices if state == "online" and holders[block] == 1),
-        adapters=list(map(_shown, record.adapters)),
+        adapters=list(map(_redacted, record.adapters)),
         ping=None if seen.problem else seen.rtt or None,
         pings_to_me=pings,
     )

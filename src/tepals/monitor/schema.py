@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tepals.monitor.sightings import ServerState
+from tepals.monitor.observations import ServerState
 
 
 class Range(BaseModel):
@@ -85,7 +85,9 @@ class ModelReport(Model):
     holders: list[int] = Field(description="Each block's online servers")
     capacity: list[float] = Field(description="Each block's tokens a second, over its online servers")
     bottleneck: list[Range] = Field(description="The blocks with the least capacity")
-    needed: Range = Field(description="Where a new server would help most, once those that are joining have joined")
+    needed: Range = Field(
+        description="Where a new server would help most, once those that are joining have load_completer"
+    )
     route: Route | None
     commands: Commands
     server_rows: list[ServerRow] = Field(description="The online, joining and unreachable servers")
@@ -127,7 +129,7 @@ class Point(BaseModel):
 
     time: int = Field(description="The step's start, in seconds since the epoch")
     watched_seconds: float
-    availability: float = Field(description="The share of the time that the model was healthy")
+    availability: float = Field(description="The fraction of the time that the model was healthy")
     servers: float
     tokens_per_second: float
     capacity: float

@@ -1,4 +1,4 @@
-"""The state, drawn in a terminal."""
+"""Prints the state for `tepals status`."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from tepals.core.sanitize import one_line
 from tepals.monitor.schema import ModelReport, Range, ServerRow, State
 
 _BAR_WIDTH = 20
-_LOOKS = {"online": ("█", "green"), "joining": ("░", "blue"), "draining": ("▒", "yellow"), "unreachable": ("x", "red")}
+_STYLES = {"online": ("█", "green"), "joining": ("░", "blue"), "draining": ("▒", "yellow"), "unreachable": ("x", "red")}
 
 
 def show(state: State, wanted: str | None) -> None:
@@ -55,7 +55,7 @@ def _show_model(report: ModelReport, console: Console) -> None:
         precision = info.torch_dtype if info.quant_type == "none" else info.quant_type
         table.add_row(
             f"{info.public_name or ''} {row.short_peer_id}".strip(),
-            Text(row.state, _LOOKS[row.state][1]),
+            Text(row.state, _STYLES[row.state][1]),
             _ranges([row.span]),
             _bar(row, report.num_blocks),
             f"{info.throughput:,.0f}",
@@ -74,5 +74,5 @@ def _bar(row: ServerRow, num_blocks: int) -> Text:
     width = min(_BAR_WIDTH, num_blocks)
     start = row.span.start * width // num_blocks
     end = max(start + 1, row.span.end * width // num_blocks)
-    mark, colour = _LOOKS[row.state]
+    mark, colour = _STYLES[row.state]
     return Text.assemble(("·" * start, "dim"), (mark * (end - start), colour), ("·" * (width - end), "dim"))

@@ -1,1 +1,1 @@
-"""What the monitor and the gateway share: an HTTP server, its headers, and the look of their pages."""
+"""What the monitor and the gateway have in common: an HTTP server, security headers, and the style of their pages."""

@@ -28,18 +28,19 @@ _MAX_CONNECTIONS = 4096
 
 
 def new_app(title: str) -> FastAPI:
-    """FastAPI's own documentation pages are off, as they load scripts from other hosts. /openapi.json stays."""
+    """A FastAPI app without the documentation pages, which load scripts from other hosts. /openapi.json stays."""
     return FastAPI(title=title, version=version("tepals"), docs_url=None, redoc_url=None)
 
 
 def add_page(app: FastAPI, folder: Path) -> None:
+    """Serves the static page in `folder` at /, with the common scripts and styles under /shared."""
     app.mount("/shared", StaticFiles(directory=Path(__file__).with_name("static")))
     app.mount("/page", StaticFiles(directory=folder))
     app.add_route("/", lambda _: FileResponse(folder / "index.html"), include_in_schema=False)
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Takes the port before anything slow is done, so that a mistake shows at once."""
+    """Binds the port. Call it before anything slow, so that a mistake shows at once."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
@@ -54,6 +55,8 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Site(uvicorn.Server):
+    """A uvicorn server that sends the security headers, and keeps no access log."""
+
     def __init__(self, app: FastAPI) -> None:
         super().__init__(
             uvicorn.Config(
@@ -71,5 +74,5 @@ class Site(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The command handles signals itself."""
+        """Installs no signal handlers, since the command has its own."""
         yield

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tepals.client.text.prompts import chat_prompt, text_prompt
 from tepals.client.text.sampling import Sampler, Sampling
-from tepals.client.text.stream import Cutter, Detokenizer
+from tepals.client.text.stream import Detokenizer, StopMatcher
 from tests.models import SMOL
 
 KINDS = ["byte level", "sentencepiece"]
@@ -65,11 +65,11 @@ def test_a_character_cut_short_spoils_neither_the_text_before_it_nor_the_text_af
     assert re.fullmatch("猫\ufffd+ a", "".join(pieces_of(Detokenizer(tokenizer), cut_short + following)))
 
 
-def test_a_continuation_keeps_its_first_space_and_a_wanted_special_token_is_spelled():
+def test_a_continuation_keeps_its_first_space_and_a_wanted_special_token_is_kept():
     tokenizer = tokenizer_of("sentencepiece")
     tokens = [*tokenizer("ab").input_ids, tokenizer.eos_token_id]
     assert "".join(pieces_of(Detokenizer(tokenizer), tokens)) == "ab"
-    assert "".join(pieces_of(Detokenizer(tokenizer, continuing=True, spelled=["</s>"]), tokens)) == " ab</s>"
+    assert "".join(pieces_of(Detokenizer(tokenizer, continuing=True, keep_special=["</s>"]), tokens)) == " ab</s>"
 
 
 def test_a_prompt_has_one_bos():
@@ -80,12 +80,12 @@ def test_a_prompt_has_one_bos():
 
 @given(st.lists(st.text("ab#", max_size=5)), st.lists(st.text("ab#", min_size=1, max_size=4), max_size=3))
 def test_text_ends_before_the_first_stop_however_it_is_split(pieces, stops):
-    whole, cutter = "".join(pieces), Cutter(stops)
+    whole, matcher = "".join(pieces), StopMatcher(stops)
     prefixes = (whole[:end] for end in range(len(whole) + 1))
     reached = next((prefix for prefix in prefixes if prefix.endswith(tuple(stops))), None)
     expected = whole if reached is None else min((reached.removesuffix(stop) for stop in stops), key=len)
-    assert "".join([*map(cutter.push, pieces), cutter.flush()]) == expected
-    assert cutter.found == (reached is not None)
+    assert "".join([*map(matcher.push, pieces), matcher.flush()]) == expected
+    assert matcher.found == (reached is not None)
 
 
 @pytest.mark.parametrize(

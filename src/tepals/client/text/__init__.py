@@ -1,1 +1,1 @@
-"""From words to tokens and back: what `tepals chat` and the gateway share."""
+"""Prompting, sampling, detokenizing and stopping, for `tepals chat` and the gateway."""

@@ -1,4 +1,4 @@
-"""A multi-turn chat, which reuses the servers' caches from turn to turn."""
+"""A multi-turn chat, which reuses the servers' KV caches from turn to turn."""
 
 import time
 from collections.abc import Callable
@@ -23,18 +23,20 @@ class Reply:
 
 
 class Chat:
-    """With a model that has no chat template, each line is simply continued."""
+    """A conversation in one session. With a model that has no chat template, each line is simply continued."""
 
     def __init__(self, completer: Completer, sampling: Sampling, system: str | None = None) -> None:
-        self._completer, self._sampling = completer, sampling
+        self._completer = completer
+        self._sampling = sampling
         self._opening = [{"role": "system", "content": system}] if system else []
         self._session = completer.model.inference_session()
-        self._known: list[int] = []  # the session holds the start of these
+        self._known: list[int] = []  # the session's KV cache holds a prefix of these tokens
         self.turns: list[dict[str, str]] = []
 
     def reply(self, text: str, on_text: Callable[[str], None], max_new_tokens: int) -> Reply:
-        """If it raises, the conversation is as it was."""
-        began, turns = time.perf_counter(), [*self.turns, {"role": "user", "content": text}]
+        """Answers `text`, streaming the answer to `on_text`. If it raises, the conversation is unchanged."""
+        began = time.perf_counter()
+        turns = [*self.turns, {"role": "user", "content": text}]
         tokenizer, limit = self._completer.tokenizer, self._completer.limit
         if can_chat(tokenizer):
             prompt = chat_prompt(tokenizer, [*self._opening, *turns], None, self._completer.processor).tokens
@@ -56,16 +58,17 @@ class Chat:
             sampling=replace(self._sampling, seed=None if seed is None else seed + len(self.turns)),
             continuing=not can_chat(tokenizer),
         )
-        answer, times = "", []
-        with closing(self._completer.run(task, self._session)) as pieces:
-            for piece in pieces:
+        answer = ""
+        times = []
+        with closing(self._completer.run(task, self._session)) as outputs:
+            for output in outputs:
                 times.append(time.perf_counter())
-                self._known += [] if piece.token is None else [piece.token]
-                answer += piece.text
-                on_text(piece.text)
+                self._known += [] if output.token is None else [output.token]
+                answer += output.text
+                on_text(output.text)
         self.turns = [*turns, {"role": "assistant", "content": answer}]
         rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
-        return Reply(answer, len(times), times[0] - began, rate, self._session.route, piece.finish == "length")
+        return Reply(answer, len(times), times[0] - began, rate, self._session.route, output.finish == "length")
 
     def close(self) -> None:
         self._session.close()

@@ -1,4 +1,4 @@
-"""Continues a prompt, a token at a time, until something stops it."""
+"""The decode loop of `tepals chat` and the gateway: continues a prompt until an EOS, a stop string or the limit."""
 
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,27 +12,31 @@ from tepals.client.session.session import InferenceSession
 from tepals.client.speculation.drafting import NO_DRAFTS, Drafting, looking_ahead
 from tepals.client.text.prompts import takes_images
 from tepals.client.text.sampling import Sampler, Sampling
-from tepals.client.text.stream import Cutter, Detokenizer
+from tepals.client.text.stream import Detokenizer, StopMatcher
 
-_SCORED_AT_ONCE = 128  # positions whose logits are held together
+_SCORING_CHUNK = 128  # positions whose logits are held together
 
 
 class Constraint(Protocol):
+    """A grammar's state, for constrained decoding."""
+
     def allowed(self) -> torch.Tensor:
-        """A mask over the vocabulary."""
+        """A mask over the vocabulary, true for the tokens that may come next."""
 
     def advance(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """One sequence to generate."""
+
     prompt: Sequence[int]
     media: Mapping[str, torch.Tensor] = field(default_factory=dict)  # the prompt's images
     max_tokens: int
     sampling: Sampling
     continuing: bool = False  # the answer goes on from the prompt's text, and is not a turn of its own
     stop: Sequence[str] = ()
-    spelled: Collection[str] = ()  # special tokens that are to appear in the text
+    keep_special: Collection[str] = ()  # special tokens that are to appear in the text
     constraint: Constraint | None = None
     top_logprobs: int | None = None  # None scores no tokens
     prompt_offsets: Sequence[int] | None = None  # of its tokens in its text. If given, the prompt is scored too
@@ -40,27 +44,30 @@ class Task:
 
 @dataclass(frozen=True)
 class Score:
-    """The model's own opinion of a token, before any penalty, temperature or constraint."""
+    """A token's log probability under the model, before any penalty, temperature or constraint."""
 
     token: int
     offset: int  # the characters before it, in the prompt or in the answer
     logprob: float | None = None  # None for a text's first token
-    rivals: Sequence[tuple[int, float]] = ()
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens at this position, with their log probabilities
 
 
 @dataclass(frozen=True, kw_only=True)
-class Piece:
-    """One new token's worth. Its text may be held back until a later piece."""
+class TokenOutput:
+    """The output for one new token. Its text may be held back until a later one."""
 
-    token: int | None  # None for the piece that scores the prompt, or when no token was asked for
+    token: int | None  # None for the output that scores the prompt, or when no token was asked for
     text: str = ""
     scores: Sequence[Score] = field(default_factory=list)
     finish: Literal["stop", "length"] | None = None
 
 
 class Completer:
+    """A distributed model with its tokenizer, which runs tasks."""
+
     def __init__(self, model: Any, tokenizer: Any, processor: Any = None, drafting: Drafting = NO_DRAFTS) -> None:
-        self.model, self.tokenizer, self.processor, self._drafting = model, tokenizer, processor, drafting
+        self.model, self.tokenizer, self.processor = model, tokenizer, processor
+        self._drafting = drafting
         self.sees_images = takes_images(model.config)
         self.limit: int = model.config.max_position_embeddings
         own = model.generation_config.eos_token_id
@@ -68,14 +75,14 @@ class Completer:
             {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
         )
 
-    def run(self, task: Task, session: InferenceSession) -> Generator[Piece]:
-        """The session may already hold the start of the prompt."""
+    def run(self, task: Task, session: InferenceSession) -> Generator[TokenOutput]:
+        """Generates `task` in `session`, whose KV cache may already hold a prefix of the prompt."""
         logits = None
         if task.prompt_offsets is not None:
             scores, logits = self._score_prompt(task, task.prompt_offsets, session)
-            yield Piece(token=None, scores=scores)
+            yield TokenOutput(token=None, scores=scores)
         if task.max_tokens == 0:
-            yield Piece(token=None, finish="length")
+            yield TokenOutput(token=None, finish="length")
             return
         sampler, cache, end = (
             Sampler(task.sampling, task.prompt),
@@ -87,30 +94,34 @@ class Completer:
 
     def _continue(
         self, task: Task, cache: RemoteCache, sampler: Sampler, logits: torch.Tensor | None
-    ) -> Iterator[Piece]:
-        cutter = Cutter(task.stop)
-        detokenizer = Detokenizer(self.tokenizer, continuing=task.continuing, spelled={*task.spelled, *task.stop})
-        unfed, offset = task.prompt[cache.session.position :], 0
+    ) -> Iterator[TokenOutput]:
+        stops = StopMatcher(task.stop)
+        detokenizer = Detokenizer(
+            self.tokenizer, continuing=task.continuing, keep_special={*task.keep_special, *task.stop}
+        )
+        unfed = task.prompt[cache.session.position :]
+        offset = 0
         for count in range(1, task.max_tokens + 1):
             if unfed or logits is None:
-                logits = self._logits(unfed, cache, 1, **self._seen(task.media if count == 1 else {}))[0]
+                logits = self._logits(unfed, cache, 1, **self._encode_images(task.media if count == 1 else {}))[0]
             token = sampler.choose(logits, task.constraint.allowed() if task.constraint else None)
             scores = [] if task.top_logprobs is None else [_score(logits, token, offset, task.top_logprobs)]
             ended = token in self.end_tokens
             last = ended or count == task.max_tokens
             decoded = ("" if ended else detokenizer.push(token)) + (detokenizer.flush() if last else "")
-            text = cutter.push(decoded) + (cutter.flush() if last else "")
-            if ended or cutter.found:
-                yield Piece(token=token, text=text, scores=scores, finish="stop")
+            text = stops.push(decoded) + (stops.flush() if last else "")
+            if ended or stops.found:
+                yield TokenOutput(token=token, text=text, scores=scores, finish="stop")
                 return
-            yield Piece(token=token, text=text, scores=scores, finish="length" if last else None)
+            yield TokenOutput(token=token, text=text, scores=scores, finish="length" if last else None)
             if task.constraint:
                 task.constraint.advance(token)
-            unfed, offset = [token], offset + len(decoded)
+            unfed = [token]
+            offset += len(decoded)
 
     @torch.no_grad()
-    def _seen(self, media: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """One image at a time, as the tower's memory grows with the square of all the patches that it is shown."""
+    def _encode_images(self, media: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """Runs the vision tower on one image at a time, as its memory is quadratic in the patches of a call."""
         if not media:
             return {}
         features = []
@@ -127,9 +138,11 @@ class Completer:
     def _score_prompt(
         self, task: Task, offsets: Sequence[int], session: InferenceSession
     ) -> tuple[list[Score], torch.Tensor | None]:
-        scores, before = list[Score](), None
-        for start in range(0, len(task.prompt), _SCORED_AT_ONCE):
-            tokens = task.prompt[start : start + _SCORED_AT_ONCE]
+        """Prefills the prompt in chunks. Returns each token's score, and the logits after the last."""
+        scores: list[Score] = []
+        before = None  # the logits at the previous position
+        for start in range(0, len(task.prompt), _SCORING_CHUNK):
+            tokens = task.prompt[start : start + _SCORING_CHUNK]
             for token, logits in zip(tokens, self._logits(tokens, RemoteCache(session), keep=len(tokens)), strict=True):
                 offset = offsets[len(scores)]
                 scores.append(
@@ -139,9 +152,9 @@ class Completer:
         return scores, before
 
 
-def _score(logits: torch.Tensor, token: int, offset: int, rivals: int) -> Score:
+def _score(logits: torch.Tensor, token: int, offset: int, top: int) -> Score:
     logprobs = logits.float().log_softmax(-1)
-    best = logprobs.topk(min(rivals, len(logprobs)))
+    best = logprobs.topk(min(top, len(logprobs)))
     return Score(
         token, offset, float(logprobs[token]), list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
     )

@@ -19,12 +19,12 @@ from tepals.core.sanitize import one_line
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.families.traits import traits_of
 
-Message = Mapping[str, Any]  # its content is a text, or parts: {"type": "text", "text"} and {"type": "image", "image"}
+Message = Mapping[str, Any]  # content is a string, or parts: {"type": "text", "text"} and {"type": "image", "image"}
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    media: dict[str, torch.Tensor]  # what the model takes beside them
+    media: dict[str, torch.Tensor]  # the model's image inputs
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -39,12 +39,12 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def takes_images(config: Any) -> bool:
-    """Prompts with images are written here only for Pixtral's vision tower, which Mistral Small has too."""
+    """Whether image prompts are supported: only for Pixtral's vision tower, which Mistral Small has too."""
     return traits_of(config).sees_images and bool(config.vision_config.model_type == "pixtral")
 
 
 def load_processor(checkpoint: Checkpoint, tokenizer: Any) -> Any:
-    """What prepares a model's images, if it has any and mistral-common does not do that."""
+    """Loads the image processor. None for a text-only model, or where mistral-common prepares the images."""
     if not takes_images(config := checkpoint.config()):
         return None
     import_extra("PIL", "images")
@@ -69,7 +69,7 @@ def _load(kind: Any, checkpoint: Checkpoint, what: str) -> Any:
 
 
 def is_tekken(tokenizer: Any) -> bool:
-    """Such a tokenizer has no template: its library writes conversations straight into tokens."""
+    """Whether this is mistral-common's tokenizer, which has no chat template, and encodes conversations itself."""
     return type(tokenizer).__name__ == "MistralCommonBackend"
 
 
@@ -85,7 +85,7 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 def text_prompt(tokenizer: Any, text: str) -> list[int]:
-    """With whatever the tokenizer adds, such as a BOS. An empty text is the start of a document."""
+    """Tokenizes a text, with special tokens such as a BOS. An empty text becomes the start of a document."""
     if tokens := list(tokenizer.encode(text, verbose=False)):
         return tokens
     if (start := tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id) is None:
@@ -96,11 +96,12 @@ def text_prompt(tokenizer: Any, text: str) -> list[int]:
 def chat_prompt(
     tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] | None = None, processor: Any = None
 ) -> Prompt:
+    """Tokenizes a conversation, ready for the assistant's turn."""
     try:
         if is_tekken(tokenizer):
             return _tekken_prompt(tokenizer, messages, tools)
         text = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
-    except _refusals(tokenizer) as error:
+    except _template_errors(tokenizer) as error:
         raise InvalidRequestError(f"The model's chat template refuses these messages: {one_line(str(error))}") from None
     # The template writes the special tokens itself, so the tokenizer must add none.
     tokens = list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
@@ -109,21 +110,22 @@ def chat_prompt(
     return _with_images(tokens, images, tokenizer, processor) if images else Prompt(tokens, {})
 
 
-def _refusals(tokenizer: Any) -> tuple[type[Exception], ...]:
+def _template_errors(tokenizer: Any) -> tuple[type[Exception], ...]:
     if is_tekken(tokenizer):
         return import_extra("mistral_common.exceptions", "mistral").MistralCommonException, AssertionError, ValueError
     return TemplateError, TypeError, ValueError
 
 
 def _with_images(tokens: list[int], images: list[Any], tokenizer: Any, processor: Any) -> Prompt:
-    """The template leaves one token for each image. It becomes a token for each patch, row by row."""
+    """Expands the template's one placeholder for each image into a token for each patch, row by row."""
     patch, row_end, image_end = tokenizer.convert_tokens_to_ids(["[IMG]", "[IMG_BREAK]", "[IMG_END]"])
     if tokens.count(patch) != len(images):
         raise InvalidRequestError(
             f"There are {len(images)} images, but the prompt has {tokens.count(patch)} [IMG] marks"
         )
     media = dict(processor(images, patch_size=processor.patch_size, return_tensors="pt"))
-    grids, expanded = iter((media["image_sizes"] // processor.patch_size).tolist()), []
+    grids = iter((media["image_sizes"] // processor.patch_size).tolist())
+    expanded = []
     for token in tokens:
         if token == patch:
             rows, columns = next(grids)

@@ -1,4 +1,4 @@
-"""Chooses each token, with a random generator that nothing else draws from."""
+"""Samples tokens. Each sequence has its own random generator, so concurrent ones cannot disturb a seed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 
 from tepals.client.speculation.proposers import USUAL_TOP_K, SamplerState
 
-_LEAST_TEMPERATURE = 1e-5  # below it, dividing could overflow, and sampling is as good as greedy
+_MIN_TEMPERATURE = 1e-5  # below it, dividing could overflow, and sampling is as good as greedy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Sampling:
 
     @classmethod
     def of(cls, generation_config: Any) -> Self:
-        """What a model's makers recommend."""
+        """The settings that a model's generation config recommends."""
         names = [
             "repetition_penalty",
             *(["temperature", "top_k", "top_p", "min_p"] * bool(generation_config.do_sample)),
@@ -37,10 +37,11 @@ class Sampling:
 
 
 class Sampler:
-    """For one sequence. With a seed, it draws as transformers does after `torch.manual_seed`."""
+    """Samples one sequence. With a seed, it draws as transformers does after `torch.manual_seed`."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling, self._prompt = sampling, list(prompt)
+        self._sampling = sampling
+        self._prompt = list(prompt)
         self._chosen: list[int] = []
         self._biased = torch.tensor(list(sampling.logit_bias), dtype=torch.long)
         self._biases = torch.tensor(list(sampling.logit_bias.values()), dtype=torch.float32)
@@ -54,17 +55,19 @@ class Sampler:
 
     @property
     def state(self) -> SamplerState | None:
-        if (how := self._sampling).temperature < _LEAST_TEMPERATURE:
+        """What speculative decoding needs to draw as this sampler will. None when decoding is greedy."""
+        if (how := self._sampling).temperature < _MIN_TEMPERATURE:
             return None
         return SamplerState(
             generator=self._generator, temperature=how.temperature, top_k=max(0, how.top_k), top_p=how.top_p
         )
 
     def choose(self, logits: torch.Tensor, allowed: torch.Tensor | None = None) -> int:
+        """Picks the next token, among those that the mask `allowed` permits."""
         scores = self._adjusted(logits.to(torch.float32, copy=True))
         if allowed is not None:
             scores.masked_fill_(~allowed[: len(scores)], -torch.inf)
-        if self._sampling.temperature < _LEAST_TEMPERATURE:
+        if self._sampling.temperature < _MIN_TEMPERATURE:
             token = int(scores.argmax())
         else:
             scores = scores[None] / self._sampling.temperature
@@ -75,6 +78,7 @@ class Sampler:
         return token
 
     def _adjusted(self, scores: torch.Tensor) -> torch.Tensor:
+        """Applies the logit bias and the penalties."""
         sampling = self._sampling
         if sampling.logit_bias:
             scores.index_add_(0, self._biased, self._biases)

@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come. Nothing is shown that would later have to be taken back."""
+"""Streaming text: incremental detokenization and stop strings. Nothing is emitted that would have to be retracted."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -17,21 +17,26 @@ class Detokenizer:
     tokenizer, which would need a second, converted copy.
     """
 
-    def __init__(self, tokenizer: Any, *, continuing: bool = False, spelled: Collection[str] | None = ()) -> None:
-        """Special tokens are skipped, but for those `spelled`; None is all. `continuing` keeps a first space."""
-        self._tokenizer, self._size = tokenizer, len(tokenizer)
+    def __init__(self, tokenizer: Any, *, continuing: bool = False, keep_special: Collection[str] | None = ()) -> None:
+        """Skips special tokens, except those in `keep_special` (None keeps all). `continuing` keeps a leading space."""
+        self._tokenizer = tokenizer
+        self._size = len(tokenizer)
         special = special_tokens(tokenizer)
-        self._skipped = {token for token, text in special.items() if spelled is not None and text not in spelled}
+        self._skipped = {
+            token for token, text in special.items() if keep_special is not None and text not in keep_special
+        }
         self._shown: list[int] = tokenizer.encode("a", add_special_tokens=False) if continuing else []
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
-        # A padded head has ids that the tokenizer lacks.
+        """Adds a token, and returns the text that it completes."""
+        # A padded LM head has ids that the tokenizer lacks.
         if 0 <= token < self._size and token not in self._skipped:
             self._held.append(token)
         return "" if not self._held or self._decode(self._shown + self._held).endswith("\ufffd") else self.flush()
 
     def flush(self) -> str:
+        """Returns the held-back text, with U+FFFD for an unfinished character."""
         text = self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
         # The context begins where some earlier text did, and so never inside a character.
         keep = self._shown if len(self._shown) < _CONTEXT_TOKENS else []
@@ -42,27 +47,28 @@ class Detokenizer:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 
-class Cutter:
-    """Passes text on until one of some marks is complete. How the text was split makes no difference."""
+class StopMatcher:
+    """Passes text on until a stop string is complete, however the text is split."""
 
-    def __init__(self, marks: Iterable[str]) -> None:
-        self._marks = [mark for mark in marks if mark]
-        self.held = ""  # what may be the start of a mark; or, once one is found, it and all that follows
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self.held = ""  # what may be the start of a stop string; or, once one is found, it and all that follows
         self.found = False
 
     def push(self, text: str) -> str:
         self.held += text
         if self.found:
             return ""
-        if ends := [(start + len(mark), start) for mark in self._marks if (start := self.held.find(mark)) >= 0]:
-            self.found, cut = True, min(ends)[1]
+        if ends := [(start + len(stop), start) for stop in self._stops if (start := self.held.find(stop)) >= 0]:
+            self.found = True
+            cut = min(ends)[1]
         else:
             starts = range(len(self.held))
-            cut = next((n for n in starts if any(m.startswith(self.held[n:]) for m in self._marks)), len(self.held))
+            cut = next((n for n in starts if any(s.startswith(self.held[n:]) for s in self._stops)), len(self.held))
         text, self.held = self.held[:cut], self.held[cut:]
         return text
 
     def flush(self) -> str:
-        """What was held back for a mark that never came."""
+        """Returns the text that was held back for a stop string that never came."""
         text, self.held = ("", self.held) if self.found else (self.held, "")
         return text

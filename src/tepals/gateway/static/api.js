@@ -9,7 +9,7 @@ async function call(path, key, options = {}) {
   throw new Error(body?.error?.message ?? `The gateway answered ${response.status}`);
 }
 
-/** fetch's own errors say little, and differ by browser. */
+/** An error's text for the user. fetch's own messages say little, and differ by browser. */
 export const describe = (error) => `${error instanceof TypeError ? "The gateway cannot be reached" : error.message}.`;
 
 export const model = async (settings) => (await (await call("v1/models", settings.key)).json()).data[0];

@@ -1,4 +1,4 @@
-// Makes a picture small enough to send, and to keep in the browser with its conversation.
+// Downscales an attached image, so that it is small enough to send, and to store with its conversation.
 
 const LONGEST_SIDE = 1024;
 

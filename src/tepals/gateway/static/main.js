@@ -34,7 +34,7 @@ function render() {
   if (following) scroller.scrollTop = scroller.scrollHeight;
 }
 
-/** Tokens can come faster than frames. */
+/** Renders at the next animation frame, since tokens can arrive more often than frames. */
 function renderSoon() {
   if (!isDrawing) requestAnimationFrame(() => ((isDrawing = false), render()));
   isDrawing = true;

@@ -1,4 +1,4 @@
-// The Markdown that models write, as nodes. HTML in it stays text, and an image is only a link, so nothing is fetched.
+// Renders a model's Markdown as DOM nodes. HTML stays text, and an image becomes a link, so nothing is fetched.
 
 import { h, snippet } from "../shared/dom.js";
 
@@ -53,7 +53,7 @@ function take(lines, test) {
   return taken;
 }
 
-/** A fence that is still open, as in an answer that is being written, runs to the end. */
+/** Parses a fenced code block. An unclosed one, as in an answer that is still streaming, runs to the end. */
 function code(lines) {
   const indent = indentOf(lines[0]);
   const [, fence, language] = FENCE.exec(lines.shift());

@@ -1,10 +1,10 @@
-// What the browser keeps. Each conversation has a key of its own, so that two tabs do not overwrite each other's.
+// Chats and settings in localStorage. Each chat has its own key, so that two tabs do not overwrite each other's.
 
 const CHAT = "tepals.chat.v1.";
 const SETTINGS = "tepals.settings.v1";
 const USUAL_SETTINGS = { system: "", temperature: "0.6", top_p: "", max_tokens: "", seed: "", key: "" };
 
-/** A browser may forbid storage, and an entry that cannot be read is left where it is. */
+/** Runs a storage action and ignores errors: a browser may forbid storage, and an unreadable entry is left alone. */
 function attempt(action) {
   try {
     return action();
@@ -15,7 +15,7 @@ function attempt(action) {
 
 const read = (key) => attempt(() => JSON.parse(localStorage.getItem(key)));
 
-/** Whether it was kept. */
+/** Stores a value as JSON, and returns whether that worked. */
 const write = (key, value) => attempt(() => (localStorage.setItem(key, JSON.stringify(value)), true)) ?? false;
 
 const isChat = (chat) => Array.isArray(chat?.messages) && chat.messages[0] && chat.messages.every((each) => typeof each?.content === "string");

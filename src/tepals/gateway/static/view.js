@@ -1,4 +1,4 @@
-// How messages, routes and conversations look.
+// Renders messages, routes and the list of conversations.
 
 import { h } from "../shared/dom.js";
 import { markdown } from "./markdown.js";

@@ -1,4 +1,4 @@
-// The picture of a model: each block's capacity, and under it each server's span.
+// The block diagram of a model: each block's capacity, and under it each server's span.
 
 import { h } from "../shared/dom.js";
 import { count, nameOf, number, range, ranges, rowsOf } from "./format.js";

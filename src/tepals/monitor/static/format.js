@@ -1,4 +1,4 @@
-// Words and numbers, as the page writes them.
+// Formats words and numbers for the page.
 
 import { h } from "../shared/dom.js";
 
@@ -11,10 +11,10 @@ export const range = ({ start, end }) => `${start}:${end}`;
 export const nameOf = (row) => row.span.server_info.public_name ?? row.short_peer_id;
 export const rowsOf = (model) => [...model.server_rows, ...model.draining_rows];
 
-/** Rounded down, so that only an unbroken record reads 100%. */
-export const percent = (share) => `${Math.floor(share * 1000 + 1e-6) / 10}%`;
+/** A percentage, rounded down so that only full availability reads 100%. */
+export const percent = (fraction) => `${Math.floor(fraction * 1000 + 1e-6) / 10}%`;
 
-/** A state is always a mark and a word, so that colour is never alone. */
+/** A state's badge: a symbol and a word, so that it does not depend on colour alone. */
 export const badge = (state) => h(`span.badge.${state}`, h("span", { "aria-hidden": true }, MARKS[state]), ` ${state}`);
 
 export function ranges(list) {

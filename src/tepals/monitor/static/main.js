@@ -15,7 +15,7 @@ let state = null;
 let reachable = true;
 let period = "hour";
 let shownId = null; // so that the page stays on one model when their order changes
-const histories = new Map(); // by address: {at, series}
+const histories = new Map(); // by URL: {at, series}
 
 async function get(address) {
   const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
@@ -23,7 +23,7 @@ async function get(address) {
   return response.json();
 }
 
-/** What is known now. If that is old, it is fetched again, and shown when it comes. */
+/** A model's cached history. A stale one is fetched again, and the page redrawn when it arrives. */
 function history(model, span) {
   const address = `api/v1/history/${model.id}?period=${span}`;
   const entry = histories.get(address) ?? histories.set(address, { at: 0 }).get(address);

@@ -8,7 +8,7 @@ const info = (row) => row.span.server_info;
 const precision = (row) => (info(row).quant_type === "none" ? info(row).torch_dtype : info(row).quant_type);
 const natural = new Intl.Collator("en", { numeric: true });
 
-/** Answers "is my server helping?" */
+/** Says what a server adds to its model, for a volunteer who wonders whether it helps. */
 function role(row, model) {
   if (row.state !== "online") return row.problem ?? { joining: "Loading its blocks", draining: "Finishing its sessions" }[row.state];
   if (row.sole_holder_of.length) return `Only holder of ${ranges(row.sole_holder_of)}`;

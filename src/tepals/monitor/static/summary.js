@@ -1,4 +1,4 @@
-// The parts of the page that are sentences and figures.
+// Renders the page's summary sentences and headline figures.
 
 import { h, snippet } from "../shared/dom.js";
 import { isEven } from "./blocks.js";

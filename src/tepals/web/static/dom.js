@@ -1,4 +1,4 @@
-// Pages are built from nodes and never from HTML strings, so other people's text stays text.
+// DOM helpers. Pages are built from nodes and never from HTML strings, so untrusted text cannot inject markup (XSS).
 
 export const $ = (id) => document.getElementById(id);
 
@@ -61,7 +61,7 @@ onClick("copy", async (_, button) => {
     await navigator.clipboard.writeText(code.textContent);
     button.textContent = "Copied";
   } catch {
-    // Browsers keep the clipboard from pages that are served over plain HTTP.
+    // Browsers deny the Clipboard API to pages that are served over plain HTTP.
     getSelection().selectAllChildren(code);
     button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
   }

@@ -1,4 +1,4 @@
-"""What the monitor has seen: each server's record, beside the result of probing it."""
+"""The monitor's observations: each server's record, with the result of probing it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,12 +9,14 @@ ServerState = Literal["online", "joining", "unreachable", "draining"]
 
 
 def claim_of(record: ServerRecord) -> tuple[object, ...]:
-    """What a probe confirms."""
+    """The fields of a record that a probe confirms. When they change, the server must be probed again."""
     return record.state, record.model, record.start, record.end, record.started
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observation:
+    """One server's latest record and probe."""
+
     record: ServerRecord
     rtt: float = 0.0
     problem: str | None = None
@@ -22,7 +24,7 @@ class Sighting:
 
     @property
     def state(self) -> ServerState | None:
-        """None for a server that has left, or has no span yet."""
+        """The state to report. None for a server that has left, or has no span yet."""
         if self.record.state == OFFLINE:
             return "draining" if self.probed and not self.problem else None
         if self.record.state not in (ONLINE, JOINING):
@@ -34,13 +36,15 @@ class Sighting:
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
+    """All observations at one moment."""
+
     taken_at: float
-    sightings: list[Sighting]
+    observations: list[Observation]
     bootstrap_up: list[bool]
     is_recovering: bool = False  # from the loss of our own daemon, and with it every link
 
     @property
     def connected(self) -> bool:
-        """If nobody at all answers, the fault is as likely ours as the swarm's."""
-        answers = [*self.bootstrap_up, *(seen.probed and not seen.problem for seen in self.sightings)]
+        """Whether any peer answers. If none does, the fault is as likely the monitor's as the swarm's."""
+        answers = [*self.bootstrap_up, *(seen.probed and not seen.problem for seen in self.observations)]
         return any(answers) and not self.is_recovering
