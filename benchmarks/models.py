@@ -1,9 +1,11 @@
-"""Tries every causal language model in transformers, at tiny size, and rewrites the table in docs/models.md.
+"""Tries every causal language model in transformers, at tiny size, and writes the results to docs/architectures.csv.
 
 Each is served by two real servers, and compared with the unsplit model. Run it as `python -m benchmarks.models`.
 """
 
 import argparse
+import csv
+import json
 import os
 import re
 import resource
@@ -26,8 +28,8 @@ from tepals.model.families.verify import check_config, family_of
 from tests.families import assert_splits_exactly, save_tiny
 from tests.swarm import Swarm, wait_until
 
-PAGE = Path(__file__).parents[1] / "docs" / "models.md"
-HEADING = "| Architecture | Result |\n|---|---|\n"
+TABLE = Path(__file__).parents[1] / "docs" / "architectures.csv"
+COLUMNS = ("architecture", "verdict", "cache", "padding", "reason")
 MEMORY_CAP = 6 << 30
 
 
@@ -47,6 +49,11 @@ def prepare(name, folder):
         raise tiny.NoTinyModelError(f"a tiny model cannot be saved and loaded ({tiny.describe(error)})") from None
 
 
+def report(verdict, **columns):
+    """Sends a row to the parent process, through the log."""
+    print(f"\nVERDICT {json.dumps({'verdict': verdict, **columns})}")
+
+
 def try_out(name, address, folder):
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     try:
@@ -54,7 +61,8 @@ def try_out(name, address, folder):
         family, depth = family_of(Checkpoint(source)), Checkpoint(source).config().num_hidden_layers
     except CheckpointError as error:
         cause = error.__cause__ if isinstance(error.__cause__, CheckpointError) else error
-        print(f"\nVERDICT {'no tiny config' if isinstance(cause, tiny.NoTinyModelError) else 'refused'}: {cause}")
+        reason = re.sub(r"no tiny model could be built from its config \((.*)\)", r"\1", str(cause))
+        report("no tiny config" if isinstance(cause, tiny.NoTinyModelError) else "refused", reason=reason)
         return
     print(f"\nREADY {depth}", flush=True)
     wait_until((folder / "served").exists, "the servers")
@@ -63,13 +71,13 @@ def try_out(name, address, folder):
     try:
         assert_splits_exactly(swarm.client(source, route_timeout=5), local)
     except AssertionError as error:
-        print(f"\nVERDICT WRONG: {tiny.describe(error)}")
+        report("WRONG", reason=tiny.describe(error))
     else:
-        path = "fast path" if family.cache == "paged" else "plain path"
-        print(f"\nVERDICT exact, {path}{'' if family.pads else ': padding is refused'}")
+        cache = "paged" if family.cache == "paged" else "per-session"
+        report("exact", cache=cache, padding="exact" if family.pads else "refused")
 
 
-def verdict_on(name, address):
+def row_for(name, address):
     with TemporaryDirectory() as scratch:
         swarm, folder = Swarm(scratch), Path(scratch)
         swarm.address = address
@@ -78,15 +86,27 @@ def verdict_on(name, address):
             if depth := int(trial.wait_for(r"READY (\d+)\n|VERDICT")[1] or 0):
                 swarm.serve(folder / "model", *([f"0:{depth // 2}"] if depth > 1 else []), f"{depth // 2}:{depth}")
                 (folder / "served").touch()
-            verdict = trial.wait_for(r"VERDICT (.*)\n")[1]
+            row = json.loads(trial.wait_for(r"VERDICT (.*)\n")[1])
             trial.exit_code()
         except AssertionError as error:
-            verdict = "FAILS: " + str(error).strip().rpartition("\n")[2][:200]
+            row = {"verdict": "FAILS", "reason": str(error).strip().rpartition("\n")[2][:200]}
         finally:
             for peer in swarm.peers:
                 peer.kill()
-    print(name, verdict, file=sys.stderr)
-    return re.sub(r"no tiny model could be built from its config \((.*)\)", r"\1", verdict).replace("|", "/")
+    print(name, *row.values(), file=sys.stderr)
+    return {"architecture": name} | row
+
+
+def read_table():
+    with TABLE.open(encoding="utf-8", newline="") as file:
+        return {row["architecture"]: row for row in csv.DictReader(file)}
+
+
+def write_table(rows):
+    with TABLE.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows[name] for name in sorted(rows))
 
 
 def main():
@@ -97,11 +117,10 @@ def main():
     with TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         os.environ["TEPALS_CACHE"] = scratch  # so that no verdict is remembered from older code
         with Swarm(scratch) as swarm, ThreadPoolExecutor(os.cpu_count()) as pool:
-            found = dict(zip(names, pool.map(partial(verdict_on, address=swarm.address), names), strict=True))
-    text, _, table = PAGE.read_text().partition(HEADING)
-    rows = (dict(re.findall(r"\| `(.*?)` \| (.*) \|", table)) if chosen else {}) | found
-    PAGE.write_text(text + HEADING + "".join(f"| `{name}` | {rows[name]} |\n" for name in sorted(rows)))
-    totals = Counter(verdict.partition(":")[0] for verdict in rows.values())
+            found = dict(zip(names, pool.map(partial(row_for, address=swarm.address), names), strict=True))
+    rows = (read_table() if chosen else {}) | found
+    write_table(rows)
+    totals = Counter(row["verdict"] for row in rows.values())
     print(dict(totals))
     sys.exit(bool(totals["WRONG"] or totals["FAILS"]))
 
