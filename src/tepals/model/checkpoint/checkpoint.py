@@ -5,23 +5,21 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import errors as hub_errors
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from tepals.core.errors import CheckpointError
 from tepals.core.sanitize import one_line
 from tepals.model.checkpoint.disk_cache import DiskCache
+from tepals.model.checkpoint.hub import HubRepository, Published, missing_file_error
 from tepals.model.families.introspect import as_language_model, find_layers, skeleton
 from tepals.model.result_cache import remembered
 
@@ -60,11 +58,22 @@ class Checkpoint:
         return Path(self.source).expanduser().is_dir()
 
     @cached_property
+    def _hub(self) -> HubRepository:
+        return HubRepository(
+            source=self.source,
+            revision=self.revision,
+            token=self.token,
+            cache_dir=self.cache_dir,
+            local_files_only=self.local_files_only,
+            anchor=self.anchor,
+        )
+
+    @cached_property
     def folder(self) -> Path:
         """Holds the config. For a Hub model it is the snapshot, whose name pins every later download to one commit."""
         if self.is_folder:
             return Path(self.source).expanduser().resolve()
-        return self._download(self.anchor, self.revision).parent
+        return self._hub.snapshot
 
     @property
     def name(self) -> str:
@@ -95,7 +104,7 @@ class Checkpoint:
             config = as_language_model(AutoConfig.from_pretrained(self.folder, trust_remote_code=False))
         except CheckpointError as error:
             raise CheckpointError(f"{self.source} ({kind}) cannot be served: {error}") from None
-        except (OSError, ValueError, TypeError, KeyError, hub_errors.StrictDataclassError) as error:
+        except (OSError, ValueError, TypeError, KeyError, StrictDataclassError) as error:
             raise CheckpointError(f"The config of {self.source} is not valid: {one_line(str(error))}") from None
         config.name_or_path = self.source
         return config
@@ -136,22 +145,15 @@ class Checkpoint:
 
     def optional_file(self, name: str) -> Path | None:
         if not self.is_folder and not (self.folder / name).exists():
-            # Anything but None, once the file is known not to be here, means that the Hub is known not to have it.
-            known = try_to_load_from_cache(self.source, name, cache_dir=self.cache_dir, revision=self.folder.name)
-            if known is None:
-                with suppress(CheckpointError):
-                    self._download(name, self.folder.name)
+            self._hub.download_if_present(name)
         return self.folder / name if (self.folder / name).is_file() else None
 
     def file(self, name: str) -> Path:
         if not self.is_folder:
-            return self._download(name, self.folder.name)
+            return self._hub.download(name)
         if not (self.folder / name).is_file():
-            raise CheckpointError(self._lacks(name))
+            raise missing_file_error(self.source, name)
         return self.folder / name
-
-    def _lacks(self, name: str) -> str:
-        return f"{self.source} has no {name}" + (". Only safetensors weights can be used" * name.endswith("tensors"))
 
     def _json(self, name: str) -> dict[str, Any]:
         path = self.file(name)
@@ -174,63 +176,20 @@ class Checkpoint:
         if (published := self._published(name)) is None:
             yield self.file(name)
             return
-        (digest, size), path = published, self.folder / name
-        disk_cache, blob = (
-            DiskCache(self.folder.parents[2], self.max_disk_space),
-            self.folder.parents[1] / "blobs" / digest,
-        )
-        with disk_cache.holding(path, blob, size, lambda part: self._complete(part, name, digest, size)):
-            if _sha256(self.file(name)) != digest:
+        path = self.folder / name
+        blob = self.folder.parents[1] / "blobs" / published.sha256
+        disk_cache = DiskCache(self.folder.parents[2], self.max_disk_space)
+        with disk_cache.holding(path, blob, published.size, partial(self._hub.resume_download, name, published)):
+            if _sha256(self.file(name)) != published.sha256:
                 raise CheckpointError(f"{path.resolve()} does not match the Hub's hash. Delete it, and try again")
             yield path
 
-    def _complete(self, part: Path, name: str, digest: str, size: int) -> None:
-        """`hf_hub_download` would start again after a restart, and leave the old part behind."""
-        with part.open("a+b") as file:
-            with self._asking_hub(name):
-                if file.tell() < size:
-                    url = hf_hub_url(self.source, name, revision=self.folder.name)
-                    headers = build_hf_headers(token=self.token)
-                    http_get(
-                        url, file, resume_size=file.tell(), headers=headers, expected_size=size, displayed_filename=name
-                    )
-            file.seek(0)
-            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                part.unlink()
-                raise CheckpointError(f"{name} of {self.source} was damaged on its way, and was deleted. Try again")
-
     def _digest(self, shard: str) -> str:
         with self.reading(shard):
-            return published[0] if (published := self._published(shard)) else _sha256(self.file(shard))
+            return published.sha256 if (published := self._published(shard)) else _sha256(self.file(shard))
 
-    def _published(self, shard: str) -> tuple[str, int] | None:
-        """A shard's SHA-256 and size, if the Hub can be asked and has them."""
-
-        def ask() -> str:
-            with self._asking_hub(shard):
-                url = hf_hub_url(self.source, shard, revision=self.folder.name)
-                metadata = get_hf_file_metadata(url, token=self.token)
-            return f"{metadata.etag} {metadata.size}"
-
-        if not self.is_folder and not self.local_files_only:
-            with suppress(CheckpointError):
-                answer = remembered(["published", self.source, self.folder.name, shard], ask)
-                if found := re.fullmatch(r"([0-9a-f]{64}) (\d+)", answer):  # a small file has only git's hash
-                    return found[1], int(found[2])
-        return None
-
-    def _download(self, name: str, revision: str | None) -> Path:
-        with self._asking_hub(name):
-            return Path(
-                hf_hub_download(
-                    self.source,
-                    name,
-                    revision=revision,
-                    token=self.token,
-                    cache_dir=self.cache_dir,
-                    local_files_only=self.local_files_only,
-                )
-            )
+    def _published(self, shard: str) -> Published | None:
+        return None if self.is_folder else self._hub.published(shard)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
@@ -240,23 +199,3 @@ class Checkpoint:
             raise
         except (OSError, ValueError, SafetensorError) as error:
             raise CheckpointError(f"Cannot read {name} of {self.source}: {one_line(str(error))}") from None
-
-    @contextmanager
-    def _asking_hub(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except hub_errors.GatedRepoError:
-            raise CheckpointError(f"{self.source} is gated. Accept its terms on the Hub, and give a token") from None
-        except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError):
-            raise CheckpointError(
-                f"{self.source} is neither a folder nor a model on the Hub. Check the name; a private one needs a token"
-            ) from None
-        except hub_errors.RevisionNotFoundError:
-            raise CheckpointError(f"{self.source} has no revision {self.revision!r}") from None
-        except hub_errors.RemoteEntryNotFoundError:
-            raise CheckpointError(self._lacks(name)) from None
-        except Exception as error:  # the HTTP client's errors share no base with the Hub's
-            raise CheckpointError(
-                f"The {name} of {self.source} cannot be fetched from the Hub: {one_line(str(error), 200)}"
-                + (". If it is meant to be a folder, check the path" if name == self.anchor else "")
-            ) from error
