@@ -1,4 +1,4 @@
-"""Answers that are slow to compute, kept on disk. Losing them costs only time."""
+"""A disk cache of results that are slow to compute, such as file hashes and kernel timings. It is safe to delete."""
 
 import hashlib
 import json
@@ -22,10 +22,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("tepals")) / f"memo-v{_FORMAT}"
 
 
-def remembered(question: list[object], compute: Callable[[], str], *, anew: bool = False) -> str:
-    """The stored answer, or else a new one. Of several processes that ask at once, one computes and the rest wait."""
+def remembered(key: list[object], compute: Callable[[], str], *, anew: bool = False) -> str:
+    """Returns the result cached under `key`, or computes and caches it. With `anew` it always computes.
+
+    Of several processes that ask at once, one computes and the rest wait.
+    """
     folder = cache_folder()
-    path = folder / f"{hashlib.sha256(json.dumps(question).encode()).hexdigest()[:32]}.json"
+    path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.json"
     with ExitStack() as held:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -36,7 +39,7 @@ def remembered(question: list[object], compute: Callable[[], str], *, anew: bool
             logger.debug("No stored answer in %s: %s", path, error)
         answer = compute()
         try:
-            path.write_text(json.dumps({"question": question, "answer": answer}))
+            path.write_text(json.dumps({"question": key, "answer": answer}))
         except OSError as error:
             logger.debug("Cannot store an answer in %s: %s", path, error)
         return answer

@@ -6,7 +6,7 @@ from packaging.requirements import Requirement
 
 
 def untested_libraries() -> list[str]:
-    """pip allows a later upgrade to leave the ranges in pyproject.toml, and that is where odd failures begin."""
+    """Lists the dependencies outside pyproject.toml's ranges. pip lets a later upgrade leave them, with odd results."""
     untested = []
     for requirement in map(Requirement, requires("tepals") or []):
         if requirement.marker is None:

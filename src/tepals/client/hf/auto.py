@@ -32,11 +32,14 @@ from tepals.net.addresses import parse_peers
 _HUB_KEYWORDS = {field.name for field in fields(Checkpoint)} - {"source", "max_disk_space", "anchor"}
 _LABEL_SETTINGS = ("num_labels", "label2id", *saving.LABEL_SETTINGS)
 _SETTINGS = {field.name for field in fields(ClientConfig)}
-# Only the parts that the client holds are ever read, only from safetensors, and no model's own code runs.
-_HARMLESS = {"low_cpu_mem_usage", "use_safetensors", "trust_remote_code", "dtype", "torch_dtype"}
+# Accepted beside the settings. The first three have no effect: only the client's parts are ever read, only from
+# safetensors, and no model's own code runs.
+_LOADING_KEYWORDS = {"low_cpu_mem_usage", "use_safetensors", "trust_remote_code", "dtype", "torch_dtype"}
 
 
 class AutoDistributedConfig:
+    """Loads a model's config, without joining a swarm."""
+
     @classmethod
     def from_pretrained(cls, model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> PreTrainedConfig:
         """The model's own config, with the fingerprint of its weights and the settings of `ClientConfig`."""
@@ -46,7 +49,9 @@ class AutoDistributedConfig:
 
 
 class AutoDistributedModel:
-    _own_settings: tuple[str, ...] = ()  # of the config, which the caller may give since no block reads them
+    """Loads a family's base model, whose blocks run on the swarm. Subclasses choose the head."""
+
+    _own_settings: tuple[str, ...] = ()  # config fields that the caller may set, since no block reads them
 
     @classmethod
     def from_pretrained(
@@ -99,6 +104,7 @@ class AutoDistributedModel:
     def _load_trained(
         cls, saved: saving.Saved, tensors: dict[str, torch.Tensor], source: str, kernels: str, kwargs: dict[str, Any]
     ) -> Any:
+        """Loads the base model that `saved` names, and then the trained tensors into it."""
         if saved.labels and not cls._own_settings:
             raise CheckpointError(f"{source} holds a classifier. Use AutoDistributedModelForSequenceClassification")
         added = ("prompt_embeddings.", ".adapter.")
@@ -129,12 +135,16 @@ class AutoDistributedModel:
 
 
 class AutoDistributedModelForCausalLM(AutoDistributedModel):
+    """Loads a family's language model."""
+
     @staticmethod
     def _class(config: PreTrainedConfig) -> Any:
         return language_model_class(config)
 
 
 class AutoDistributedSpeculativeModel(AutoDistributedModelForCausalLM):
+    """Loads a language model for speculative decoding, with a local draft model."""
+
     @classmethod
     def from_pretrained(
         cls, model_name_or_path: str | os.PathLike[str], *, small_model: Any = None, **kwargs: Any
@@ -149,6 +159,8 @@ class AutoDistributedSpeculativeModel(AutoDistributedModelForCausalLM):
 
 
 class AutoDistributedModelForImageTextToText(AutoDistributedModel):
+    """Loads a vision-language model. Its vision tower runs on the client."""
+
     @staticmethod
     def _class(config: PreTrainedConfig) -> Any:
         if not traits_of(config).sees_images:
@@ -159,6 +171,8 @@ class AutoDistributedModelForImageTextToText(AutoDistributedModel):
 
 
 class AutoDistributedModelForSequenceClassification(AutoDistributedModel):
+    """Loads a family's sequence classifier, with a new, trainable head."""
+
     _own_settings = _LABEL_SETTINGS
 
     @staticmethod
@@ -180,7 +194,8 @@ def _set_labels(config: PreTrainedConfig, num_labels: Any = None, id2label: Any 
 
 
 def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[Checkpoint, PreTrainedConfig]:
-    if unknown := sorted(kwargs.keys() - _HUB_KEYWORDS - _SETTINGS - _HARMLESS):
+    """Checks `from_pretrained`'s keywords. Returns the checkpoint, and its config with the client's settings added."""
+    if unknown := sorted(kwargs.keys() - _HUB_KEYWORDS - _SETTINGS - _LOADING_KEYWORDS):
         raise InvalidRequestError(
             f"from_pretrained cannot honour {', '.join(unknown)}. The servers decide how blocks run; "
             f"a client takes torch_dtype, {', '.join(sorted(_HUB_KEYWORDS | _SETTINGS))}"
@@ -195,6 +210,7 @@ def _configure(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> tuple[
 
 
 def _check_unchanged(given: PreTrainedConfig, own: PreTrainedConfig) -> None:
+    """Refuses a caller's config that changes the model itself, since servers could not follow it."""
     theirs, ours = given.to_dict(), own.to_dict()
     free = _SETTINGS | {"_name_or_path", "dtype", "fingerprint", *_LABEL_SETTINGS}
     if changed := sorted(name for name in ours.keys() - free if theirs.get(name) != ours[name]):

@@ -19,6 +19,8 @@ from tepals.model.families.traits import Family
 
 
 def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    """Loads the transformers class `stock` with an empty list of blocks: only its embeddings, norm and head."""
+
     def is_new(name: str) -> bool:
         return stock.__name__.endswith("Classification") and not name.startswith(f"{stock.base_model_prefix}.")
 
@@ -30,7 +32,8 @@ def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dty
 
     pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
     model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block is None, is_new)
-    model.__class__, model.checkpoint = stock, checkpoint
+    model.__class__ = stock
+    model.checkpoint = checkpoint
     model.new_parts = tuple(name for name, _ in model.named_parameters() if is_new(name))
     for name in model.new_parts:
         model.get_parameter(name).requires_grad_()
@@ -38,19 +41,22 @@ def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dty
 
 
 def attach(model: Any, family: Family, blocks: RemoteSequential) -> None:
-    """The model and its base model can then each be called, as locally."""
+    """Puts the remote blocks in a model from `load_shell`, and routes its and its base model's calls through them."""
     path = model.layers_path
     model.set_submodule(path, blocks)
     if family.cache == "paged":
         parent_of(model, path).config._attn_implementation = PACKED_ATTENTION  # so that it builds no masks in vain
     for part, within in {model.base_model: path.partition(".")[2], model: path}.items():
-        part.layers_path, part.layer_labels, part.layer_results = within, model.layer_labels, family.results
+        part.layers_path = within
+        part.layer_labels = model.layer_labels
+        part.layer_results = family.results
         part.checkpoint = model.checkpoint
         part.__class__ = _distributed(part.__class__)
 
 
 @cache
 def _distributed(stock: Any) -> Any:
+    """A subclass of `stock`, with the same name, whose `forward` and `generate` use the swarm."""
     names = list(inspect.signature(stock.forward).parameters)[1:]
 
     @wraps(stock.forward)  # generate reads the signature to see what it may pass

@@ -1,4 +1,4 @@
-"""A trained prompt, which goes before the text without being seen by the caller."""
+"""Prompt tuning: trained embeddings that go before the text, and never show in the caller's outputs or masks."""
 
 import inspect
 from collections.abc import Callable
@@ -16,8 +16,12 @@ from tepals.model.states.inputs import check_positions
 
 
 def add_prompts(base: Any, settings: ClientConfig) -> None:
-    """Under Petals' names, on the base model. The prompt starts as random words, and the deep prompts as zeros."""
-    config, length = base.config, settings.pre_seq_len
+    """Adds the trainable prompts to the base model, under Petals' names.
+
+    The soft prompt starts as the embeddings of random tokens, and the deep prompts, one for each block, as zeros.
+    """
+    config = base.config
+    length = settings.pre_seq_len
     check_positions(config, length + 1)
     words = base.get_input_embeddings()(torch.randint(config.vocab_size, (length,)))
     base.prompt_embeddings = nn.Embedding.from_pretrained(words.detach().float(), freeze=False)
@@ -27,26 +31,28 @@ def add_prompts(base: Any, settings: ClientConfig) -> None:
 
 
 class TunedPrompt:
-    """Its part in one call, which adds tokens at `position`."""
+    """Applies a model's tuned prompt, if it has one, to one forward call that adds tokens at `position`."""
 
     def __init__(self, base: Any, position: int) -> None:
-        parts, config = base._modules, base.config
+        parts = base._modules
+        config = base.config
         self._words, deep = (parts.get(name) for name in ("prompt_embeddings", "intermediate_prompt_embeddings"))
         self.length = 0 if self._words is None else len(self._words.weight)
         mode = None if self._words is None else "ptune" if deep is None else "deep_ptune"
         if config.tuning_mode != mode or (mode and config.pre_seq_len != self.length):
             raise InvalidRequestError("tuning_mode and pre_seq_len cannot change. Give them to from_pretrained")
-        self._position, self.fed = position, 0 if position else self.length
+        self._position = position
+        self.fed = 0 if position else self.length  # only the first call of a session feeds the prompt
         self.deep: torch.Tensor | None = None  # [blocks, 1, length, hidden size]
         if deep is not None and self.fed:
             self.deep = deep.weight.view(self.length, config.num_hidden_layers, 1, -1).permute(1, 2, 0, 3)
 
     def mask(self, text: torch.Tensor | None) -> torch.Tensor | None:
-        """Of what is fed in this call."""
+        """The attention mask of this call's tokens: the text's, after ones for any prompt that is fed."""
         return text if text is None or not self.fed else pad(text.long(), (self.fed, 0), value=1)
 
     def positions(self, given: torch.Tensor | None, whole_mask: torch.Tensor | None, length: int) -> Any:
-        """The same. Padding takes none, so that each row's text follows straight on from the prompt."""
+        """The position ids of this call's tokens. Padding is not counted, so each row's text follows the prompt."""
         if not self.length or (given is None and whole_mask is None):
             return given
         if given is None and whole_mask is not None:
@@ -56,10 +62,12 @@ class TunedPrompt:
         return torch.cat([own, given + self.length], 1)
 
     def before(self, decoder: Any, forward: Callable[..., Any], position_ids: torch.Tensor | None, kwargs: Any) -> Any:
-        """Runs the decoder's `forward` with the prompt first, and takes that out of the result."""
+        """Runs the decoder's `forward` with the prompt prepended, and removes its positions from the output."""
         if self._words is None:
             return forward(**kwargs)
-        ids, embeds, cache = kwargs.pop("input_ids", None), kwargs.get("inputs_embeds"), kwargs.get("cache")
+        ids = kwargs.pop("input_ids", None)
+        embeds = kwargs.get("inputs_embeds")
+        cache = kwargs.get("cache")
         embeds = decoder.get_input_embeddings()(ids) if embeds is None else embeds
         if self.fed:
             embeds = torch.cat([self._words.weight.to(embeds).expand(len(embeds), -1, -1), embeds], 1)

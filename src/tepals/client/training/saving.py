@@ -1,4 +1,4 @@
-"""What was trained, on disk. docs/fine-tuning.md gives the format."""
+"""Saves and reads trained prompts, heads and adapters. docs/fine-tuning.md gives the format."""
 
 import json
 import os
@@ -21,11 +21,11 @@ FORMAT = 1
 WEIGHTS_FILE = "model.safetensors"  # the name under which Trainer looks, when it resumes
 LABEL_SETTINGS = ("id2label", "problem_type", "pad_token_id")
 
-_SETTINGS = ("tuning_mode", "pre_seq_len", "active_adapter")  # and never the swarm's addresses or key
+_SETTINGS = ("tuning_mode", "pre_seq_len", "active_adapter")  # those saved; never the swarm's addresses or key
 
 
 class Saved(msgspec.Struct, kw_only=True):
-    """In the metadata of the weights' file, so that the two are replaced together."""
+    """Describes a saved model. It lives in the weight file's metadata, so that the two are replaced together."""
 
     format: int = FORMAT
     base_model: str
@@ -40,7 +40,9 @@ class Saved(msgspec.Struct, kw_only=True):
 def save(model: Any, tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
     if (folder / "config.json").exists():
         raise InvalidRequestError(f"{folder} holds a model, whose weights would be overwritten. Choose another folder")
-    config, adapter, source = model.config, model.remote_blocks.adapter, model.checkpoint
+    config = model.config
+    adapter = model.remote_blocks.adapter
+    source = model.checkpoint
     tensors = {name: tensor.to("cpu").contiguous() for name, tensor in tensors.items()}
     saved = Saved(
         base_model=str(source.folder) if source.is_folder else source.source,
@@ -56,7 +58,7 @@ def save(model: Any, tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
     if saved.lora is not None:
         files = _peft_files(model, saved, tensors) | files
     try:
-        _replace(folder, files)
+        _write_atomically(folder, files)
     except OSError as error:
         raise CheckpointError(f"Cannot save in {folder}: {error.strerror}") from None
 
@@ -66,7 +68,7 @@ def base_prefix(model: Any) -> str:
 
 
 def read(folder: Path) -> tuple[Saved, dict[str, torch.Tensor]] | None:
-    """None if the folder holds anything else."""
+    """Reads what `save` wrote. Returns None for any other folder, such as an ordinary checkpoint."""
     if not (path := folder / WEIGHTS_FILE).is_file() or (folder / "config.json").exists():
         return None
     try:
@@ -87,6 +89,7 @@ def check_base(saved: Saved, checkpoint: Checkpoint) -> None:
 
 
 def _peft_files(model: Any, saved: Saved, tensors: Mapping[str, torch.Tensor]) -> dict[str, bytes]:
+    """The adapter and any classifier head as peft stores them, for use with the local model."""
     ours, theirs = f"{model.layers_path}.adapter.", peft_format.stored_prefix(model.config)
     weights = {theirs + name.removeprefix(ours): tensor for name, tensor in tensors.items() if name.startswith(ours)}
     weights |= {peft_format.PREFIX + name: tensors[name] for name in model.new_parts}
@@ -99,18 +102,18 @@ def _peft_files(model: Any, saved: Saved, tensors: Mapping[str, torch.Tensor]) -
     }
 
 
-def _replace(folder: Path, files: Mapping[str, bytes]) -> None:
-    """All are written in full before any takes the place of an old one."""
+def _write_atomically(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes and syncs all files under temporary names, before any replaces an old one."""
     folder.mkdir(parents=True, exist_ok=True)
-    drafts = {folder / f".{name}.{secrets.token_hex(4)}": folder / name for name in files}
+    temporaries = {folder / f".{name}.{secrets.token_hex(4)}": folder / name for name in files}
     try:
-        for draft, content in zip(drafts, files.values(), strict=True):
-            with draft.open("xb") as file:
+        for temporary, content in zip(temporaries, files.values(), strict=True):
+            with temporary.open("xb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        for draft, path in drafts.items():
-            draft.replace(path)
+        for temporary, path in temporaries.items():
+            temporary.replace(path)
     finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
+        for temporary in temporaries:
+            temporary.unlink(missing_ok=True)

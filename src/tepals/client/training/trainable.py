@@ -1,4 +1,4 @@
-"""What a distributed model does differently when it is trained: its adapter, and what it saves."""
+"""The methods of a distributed model for training: managing its LoRA adapter, and saving what was trained."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from tepals.model.lora.peft_format import layers_of, read_adapter
 
 
 class Trainable:
-    """Its methods replace those of transformers' models that have the same names."""
+    """A mixin that overrides transformers' adapter and saving methods, which expect the blocks to be local."""
 
     config: Any
     base_model: Any
@@ -26,15 +26,15 @@ class Trainable:
 
     def add_adapter(self, adapter_config: Any) -> None:
         """Gives the model a new LoRA adapter, as a peft `LoraConfig` describes it. Its weights stay on this machine."""
-        self._check_room(adapter_config)
-        self._adopt(OwnAdapter(adapter_config, layers_of(adapter_config, self.config)))
+        self._check_can_add(adapter_config)
+        self._attach_adapter(OwnAdapter(adapter_config, layers_of(adapter_config, self.config)))
 
     def load_adapter(self, peft_model_id: str | os.PathLike[str], *, is_trainable: bool = False, **hub: Any) -> None:
-        """The same for a saved peft adapter, from a folder or the Hub."""
+        """Gives the model a saved peft adapter, from a folder or the Hub."""
         lora_config, lora, others = read_adapter(Checkpoint(os.fspath(peft_model_id), **hub), self.config)
-        self._check_room(lora_config)
+        self._check_can_add(lora_config)
         self.load_trained(others, str(peft_model_id))
-        self._adopt(OwnAdapter(lora_config, lora.layers, lora.weights).requires_grad_(is_trainable))
+        self._attach_adapter(OwnAdapter(lora_config, lora.layers, lora.weights).requires_grad_(is_trainable))
 
     def disable_adapters(self) -> None:
         self._own_adapter().enabled = False
@@ -43,7 +43,7 @@ class Trainable:
         self._own_adapter().enabled = True
 
     def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
-        """Servers always recompute the blocks, so there is nothing to turn on."""
+        """Does nothing: servers always recompute the blocks' activations."""
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **_: Any) -> None:
         """Writes what was trained. `from_pretrained` takes the folder, and peft takes the adapter in it."""
@@ -51,10 +51,11 @@ class Trainable:
             raise InvalidRequestError("Nothing of this model is trainable, and the rest is in its own checkpoint")
         if is_main_process:
             save(self, tensors, Path(save_directory).expanduser())
-            # So that Trainer does not warn that they are missing, when it resumes.
+            # So that Trainer, when it resumes, does not warn that the frozen tensors are missing.
             self._keys_to_ignore_on_save = [name for name in self._module().state_dict() if name not in tensors]
 
     def trained(self) -> dict[str, torch.Tensor]:
+        """The parameters to save: those that are trainable, and any that the base checkpoint lacks."""
         added = (*self.new_parts, f"{self.layers_path}.adapter.")
         return {
             name: parameter.detach()
@@ -63,6 +64,7 @@ class Trainable:
         }
 
     def load_trained(self, tensors: Mapping[str, torch.Tensor], source: str) -> None:
+        """Copies saved tensors into the parameters of the same names. `source` names their file in an error."""
         own = dict(self._module().named_parameters(remove_duplicate=False))
         for name, tensor in tensors.items():
             if name not in own or own[name].shape != tensor.shape:
@@ -82,12 +84,12 @@ class Trainable:
             raise InvalidRequestError("This model has no adapter of its own. Give it one with add_adapter")
         return adapter
 
-    def _check_room(self, lora_config: Any) -> None:
+    def _check_can_add(self, lora_config: Any) -> None:
         if self.remote_blocks.adapter is not None:
             raise InvalidRequestError("This model has an adapter already, and takes only one")
         heads = {"score", "classifier", *(name.partition(".")[0] for name in self.new_parts)}
         if others := set(getattr(lora_config, "modules_to_save", None) or ()) - heads:
             raise InvalidRequestError(f"modules_to_save may name only a classifier's head, and not {min(others)}")
 
-    def _adopt(self, adapter: OwnAdapter) -> None:
+    def _attach_adapter(self, adapter: OwnAdapter) -> None:
         self.remote_blocks.adapter = adapter.to(self.base_model.device)

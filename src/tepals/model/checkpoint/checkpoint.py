@@ -1,4 +1,4 @@
-"""A model's files, on the Hub or in a folder, and the fingerprint that makes them one model wherever they lie."""
+"""Reads a model's config and tensors, from the Hub or a folder, and computes the fingerprint that identifies it."""
 
 import copy
 import hashlib
@@ -25,7 +25,7 @@ from tepals.model.result_cache import remembered
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_UNUSED = re.compile(r"(model\.)?mtp\.")  # extra layers that guess ahead, which transformers leaves out too
+_UNUSED = re.compile(r"(model\.)?mtp\.")  # multi-token prediction layers, which transformers leaves out too
 
 # Settings that cannot change a block's output. Any other difference between two configs makes two models.
 _INERT_SETTING = re.compile(
@@ -35,15 +35,16 @@ _INERT_SETTING = re.compile(
 
 
 def _sha256(path: Path) -> str:
+    """A file's SHA-256, cached on disk until the file changes."""
     with path.open("rb") as file:
         stat = path.stat()
-        question = ["sha256", str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
-        return remembered(question, lambda: hashlib.file_digest(file, "sha256").hexdigest())
+        key = ["sha256", str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+        return remembered(key, lambda: hashlib.file_digest(file, "sha256").hexdigest())
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Nothing is fetched until it is needed, and then only the files that hold it."""
+    """A model's files. Nothing is downloaded until it is needed, and then only the shards that hold it."""
 
     source: str
     revision: str | None = None
@@ -51,7 +52,7 @@ class Checkpoint:
     cache_dir: str | Path | None = None
     local_files_only: bool = False
     max_disk_space: int | None = None
-    anchor: str = "config.json"  # the file that every such repository has
+    anchor: str = "config.json"  # a file that the repository must have; it is fetched first, to find the commit
 
     @cached_property
     def is_folder(self) -> bool:
@@ -70,19 +71,19 @@ class Checkpoint:
 
     @cached_property
     def folder(self) -> Path:
-        """Holds the config. For a Hub model it is the snapshot, whose name pins every later download to one commit."""
+        """The folder with the config. For a Hub model it is the snapshot, which pins later downloads to a commit."""
         if self.is_folder:
             return Path(self.source).expanduser().resolve()
         return self._hub.snapshot
 
     @property
     def name(self) -> str:
-        """A name that is fit to announce: it does not show where a volunteer keeps their files."""
+        """The name to announce to the swarm. It does not reveal where a volunteer keeps their files."""
         return self.repository or self.folder.name
 
     @property
     def repository(self) -> str | None:
-        """Its name on the Hub, which a folder in the Hub's cache has too."""
+        """The model's name on the Hub, if it came from there or is a snapshot folder in the Hub's cache."""
         if not self.is_folder:
             return self.source
         snapshot = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(self.folder))
@@ -111,12 +112,16 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Built from the files as they are stored, so that it is the same under every release of every library."""
+        """Hashes the weight files and the settings that affect a block's output.
+
+        It reads the files as they are stored, so that it is the same under every release of every library.
+        """
         settings = {key: value for key, value in self._json("config.json").items() if not _INERT_SETTING.fullmatch(key)}
         digests = sorted(self._digest(shard) for shard in self._shards(lambda _: True))
         return hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()[:32]
 
     def tensors(self, wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
+        """Loads the tensors whose names are `wanted`, opening only the shards that hold them."""
         tensors: dict[str, torch.Tensor] = {}
         for shard in self._shards(wanted):
             with self.reading(shard), self._shard(shard) as path, safe_open(path, framework="pt") as stored:
@@ -126,19 +131,19 @@ class Checkpoint:
         return tensors
 
     def of_blocks(self, keeps: Callable[[int | None], bool]) -> Callable[[str], bool]:
-        """A test of tensors' names. `keeps` is asked about each block, and about None for the rest."""
+        """Turns a filter of block numbers into one of tensor names. `keeps` gets None for a tensor outside blocks."""
         return lambda name: (
             not _UNUSED.match(name) and keeps(int(found[1]) if (found := self._in_block.match(name)) else None)
         )
 
     @cached_property
     def _in_block(self) -> re.Pattern[str]:
-        """Another tower's layers are named like the blocks, and stay with the client."""
+        """Captures the block number in a tensor's name. It skips vision and audio towers, which the client holds."""
         layers = find_layers(skeleton(self._config)).rpartition(".")[2]
         return re.compile(rf"(?!.*(?:vision|visual|audio|image)\w*\.)(?:.*?\.)?{layers}\.(\d+)\.")
 
     def fetch(self, wanted: Callable[[str], bool] = lambda _: True) -> None:
-        """Brings shards into `folder`."""
+        """Downloads into `folder` the shards that hold the `wanted` tensors."""
         for shard in self._shards(wanted):
             with self.reading(shard), self._shard(shard):
                 pass
@@ -172,7 +177,7 @@ class Checkpoint:
 
     @contextmanager
     def _shard(self, name: str) -> Iterator[Path]:
-        """A weight file, fetched if need be, that matches the hash that the Hub publishes."""
+        """Yields a weight file, downloaded if need be, checked against the Hub's hash, and safe from eviction."""
         if (published := self._published(name)) is None:
             yield self.file(name)
             return
@@ -193,6 +198,7 @@ class Checkpoint:
 
     @contextmanager
     def reading(self, name: str) -> Iterator[None]:
+        """Turns a failure to read or parse the file `name` into a `CheckpointError`."""
         try:
             yield
         except CheckpointError:

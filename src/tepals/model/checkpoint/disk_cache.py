@@ -1,8 +1,8 @@
-"""Keeps the weight files that Tepals fetched within a size. Anything else in the Hub's cache is never touched.
+"""LRU eviction of the weight files that Tepals downloaded. Anything else in the Hub's cache is never touched.
 
-Each file that we fetch has a note in `.tepals/fetched-v1`, which says where it is and how large. A note's time is its
-file's last use, and a shared lock on it means that some process is fetching or reading that file now. A download
-that is under way, or was broken off, lies beside its note.
+Each such file has a JSON note in `.tepals/fetched-v1`, with its path and size. The note's modification time is the
+file's last use, and a shared lock on the note means that some process is downloading or reading the file. An
+unfinished download lies beside its note, as a `.part` file.
 """
 
 import fcntl
@@ -31,13 +31,16 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class DiskCache:
+    """Keeps our downloads in the Hub's cache folder `cache` within `max_bytes`, across processes."""
+
     cache: Path
     max_bytes: int | None
 
     @contextmanager
     def holding(self, path: Path, blob: Path, size: int, fetch: Callable[[Path], None]) -> Iterator[None]:
-        """Keeps a snapshot's file from being evicted. If it is absent, `fetch` first completes a part of its blob."""
-        notes, relative = self.cache / ".tepals" / "fetched-v1", str(path.relative_to(self.cache))
+        """Pins the snapshot file `path` against eviction. If it is absent, `fetch` first completes a `.part` file."""
+        notes = self.cache / ".tepals" / "fetched-v1"
+        relative = str(path.relative_to(self.cache))
         note = notes / f"{hashlib.sha256(relative.encode()).hexdigest()[:32]}.json"
 
         def is_absent() -> bool:
@@ -61,6 +64,7 @@ class DiskCache:
             yield
 
     def _make_room(self, own: Path, name: str, size: int) -> None:
+        """Evicts the least recently used files until `size` more bytes fit, and checks that the disk has room."""
         if self.max_bytes is not None:
             fetched = {note: entry for note in own.parent.glob("*.json") if note != own and (entry := _read(note))}
             excess = sum(entry.size for entry in fetched.values()) + size - self.max_bytes
@@ -79,13 +83,14 @@ class DiskCache:
             )
 
     def _evict(self, note: Path, entry: _Note) -> bool:
+        """Deletes a file and its note. Returns False if some process is using the file."""
         with note.open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
             link = self.cache / entry.path
-            # Someone else may have fetched the file since we failed to, or since ours was deleted.
+            # The stamp tells our file from one that another program fetched after ours failed or was deleted.
             if link.exists() and _stamp(link) == entry.stamp and link.resolve().is_relative_to(self.cache.resolve()):
                 link.resolve().unlink()
                 link.unlink(missing_ok=True)

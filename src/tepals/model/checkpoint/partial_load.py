@@ -18,7 +18,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 
 def resolve_dtype(wanted: torch.dtype | str | None, config: PreTrainedConfig) -> torch.dtype:
-    """`auto` is the dtype that the checkpoint was saved in."""
+    """Parses a `torch_dtype` setting. `auto` is the dtype that the checkpoint was saved in."""
     if wanted is None or wanted == "auto":
         wanted = config.dtype or torch.float32
     if (name := str(wanted).removeprefix("torch.")) not in DTYPES:
@@ -34,9 +34,10 @@ def load_pruned(
     keeps: Callable[[int | None], bool],
     is_new: Callable[[str], bool] = lambda _: False,
 ) -> Model:
-    """Fills a class that has dropped some parts. `keeps` is asked about each block, and about None for the rest.
+    """Loads a checkpoint into a model class that has dropped some of its parts, reading only the rest.
 
-    The checkpoint need not have a tensor whose name `is_new`.
+    `keeps` says which block numbers to read, and gets None for the tensors outside the blocks. A tensor whose name
+    `is_new`, such as a classifier's head, may be missing from the checkpoint.
     """
     tensors = checkpoint.tensors(checkpoint.of_blocks(keeps))
     expand_float8(config, tensors, dtype)

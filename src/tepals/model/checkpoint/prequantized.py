@@ -1,4 +1,4 @@
-"""Checkpoints that were quantised before they were published."""
+"""Loads checkpoints that were published quantised: bitsandbytes, FP8 and MXFP4."""
 
 import copy
 from collections.abc import Mapping
@@ -11,12 +11,13 @@ from tepals.core.extras import import_extra
 from tepals.core.sanitize import one_line
 from tepals.model.linear.quantized import bitsandbytes
 
-# Their fast kernels are code that transformers would fetch from the Hub, so their weights are expanded as they load.
+# These are dequantised as they load, since their kernels are code that transformers would fetch from the Hub.
 _EXPANDED = ("fp8", "mxfp4")
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
 
 def method_of(config: PreTrainedConfig) -> str | None:
+    """The checkpoint's quantisation method, or None if it is not quantised."""
     if (settings := getattr(config, "quantization_config", None)) is None:
         return None
     return str(settings.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in settings else "an unnamed method"))
@@ -27,7 +28,7 @@ def stays_quantized(config: PreTrainedConfig) -> bool:
 
 
 def published_quant_type(config: PreTrainedConfig) -> str | None:
-    """Our name for a format of the size in which the checkpoint's matrices stay, if they stay quantised."""
+    """The `--quant_type` with as many bits as the checkpoint's matrices, or None if they do not stay quantised."""
     if not stays_quantized(config):
         return None
     return "int8" if config.quantization_config.get("load_in_8bit") else "nf4"
@@ -49,7 +50,10 @@ def check_libraries(config: PreTrainedConfig) -> None:
 
 
 def expand_float8(config: PreTrainedConfig, tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> None:
-    """transformers knows one name for the scales, and cannot cut a matrix into tiles that do not divide it."""
+    """Dequantises the FP8 matrices among `tensors` in place, and removes their scales.
+
+    transformers knows only one name for the scales, and cannot handle tiles that do not divide the matrix.
+    """
     tile = (getattr(config, "quantization_config", None) or {}).get("weight_block_size")
     for name in [name for name, tensor in tensors.items() if tensor.dtype in _FLOAT8]:
         if (scales := tensors.pop(f"{name}_scale_inv", tensors.pop(f"{name}_scale", None))) is None:
@@ -58,7 +62,8 @@ def expand_float8(config: PreTrainedConfig, tensors: dict[str, torch.Tensor], dt
         scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
         scales = scales.reshape(scales.shape + (1,) * (weight.ndim - scales.ndim))
         for axis in (-2, -1):
-            size, count = weight.shape[axis], scales.shape[axis]
+            size = weight.shape[axis]
+            count = scales.shape[axis]
             step = tile[axis] if tile and -(-size // tile[axis]) == count else size // count
             if step * count < size:
                 raise CheckpointError(f"The scales of {one_line(name, 100)} do not fit its shape {list(weight.shape)}")
@@ -68,7 +73,10 @@ def expand_float8(config: PreTrainedConfig, tensors: dict[str, torch.Tensor], dt
 
 
 def for_loading(config: PreTrainedConfig, tensors: Mapping[str, torch.Tensor]) -> PreTrainedConfig:
-    """A part with nothing quantised in it, as a client's usually is, needs no library for that."""
+    """The config with which transformers should load `tensors`.
+
+    If none is quantised, as is usual on a client, it drops the quantisation settings, so that no extra is needed.
+    """
     if method_of(config) is None:
         return config
     config = copy.deepcopy(config)

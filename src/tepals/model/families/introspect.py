@@ -19,14 +19,17 @@ from tepals.model.families.traits import traits_of
 Layer = Callable[..., Any]
 Labels = dict[str, str]
 
-_UNSTATED_LIMIT = 1 << 20  # for a model whose positions have no end
+_UNSTATED_LIMIT = 1 << 20  # the context length of a model whose config gives none
 _BUILDING = threading.RLock()  # transformers changes global settings while it builds a model
-_LATEST_LAYERS: dict[object, Any] = {}
+_CACHED_LAYERS: dict[object, Any] = {}  # of the latest config only
 
 
 @contextmanager
 def building() -> Iterator[None]:
-    """A pruned model leaves tensors unused on purpose, so the stock reports would only alarm."""
+    """Lets one thread at a time build a transformers model, with its logs and progress bars silenced.
+
+    A pruned model leaves tensors unused on purpose, so the warnings about them would only alarm.
+    """
     with _BUILDING:
         verbosity = transformers_logging.get_verbosity()
         hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
@@ -46,7 +49,7 @@ def language_model_class(config: PreTrainedConfig) -> Any:
 
 
 def as_language_model(config: PreTrainedConfig) -> PreTrainedConfig:
-    """The config that the language model takes, with the sizes that a swarm needs under their usual names."""
+    """The config of the language model, which may be nested in `config`, with its sizes under the usual names."""
     text = config.get_text_config(decoder=True)
     if language_model_class(config).config_class is type(text):
         config = text if config is text else _with_quantization(text, config)
@@ -63,7 +66,7 @@ def as_language_model(config: PreTrainedConfig) -> PreTrainedConfig:
         if not hasattr(config, name):
             setattr(config, name, size)
     if getattr(text, "output_router_logits", False):
-        text.output_router_logits = False  # left on by training, and they stay on the servers
+        text.output_router_logits = False  # training may have left it on, but servers do not return them
     return config
 
 
@@ -74,13 +77,13 @@ def _with_quantization(text: PreTrainedConfig, whole: PreTrainedConfig) -> PreTr
 
 
 def skeleton(config: PreTrainedConfig) -> Any:
-    """The model, with shapes and no weights."""
+    """Builds the model on the meta device: with shapes, and no weights."""
     with building(), torch.device("meta"):
         return language_model_class(config)(copy.deepcopy(config))
 
 
 def find_layers(model: Any) -> str:
-    """The dotted path of the list of blocks: the heaviest of the right length, and outside any other tower."""
+    """The dotted path of the decoder blocks: the text model's `ModuleList` of the right length with most weights."""
     text = model.config.get_text_config(decoder=True)
     paths: list[str] = [
         path
@@ -95,14 +98,14 @@ def find_layers(model: Any) -> str:
 
 
 def empty_layers(config: PreTrainedConfig) -> Any:
-    """The blocks of a skeleton that is shared, and so must not be changed."""
+    """The decoder blocks, on the meta device. They are cached, so callers must not change them."""
     key = type(config), config.to_json_string(use_diff=False)
     with _BUILDING:
-        if key not in _LATEST_LAYERS:
+        if key not in _CACHED_LAYERS:
             model = skeleton(config)
-            _LATEST_LAYERS.clear()
-            _LATEST_LAYERS[key] = model.get_submodule(find_layers(model))
-        return _LATEST_LAYERS[key]
+            _CACHED_LAYERS.clear()
+            _CACHED_LAYERS[key] = model.get_submodule(find_layers(model))
+        return _CACHED_LAYERS[key]
 
 
 def parent_of(model: nn.Module, path: str) -> Any:
@@ -110,26 +113,26 @@ def parent_of(model: nn.Module, path: str) -> Any:
 
 
 def with_layers(model: nn.Module, path: str, layers: Sequence[Layer]) -> Any:
-    """A shallow twin of `model`, of its stock class, that calls `layers`. Threads can go on sharing the original."""
+    """A shallow copy of `model`, of its stock class, with `layers` at `path`. Other threads can use the original."""
     name, _, rest = path.partition(".")
-    twin: Any = object.__new__(getattr(type(model), "stock_class", type(model)))
-    vars(twin).update(vars(model))
-    vars(twin)[name] = with_layers(getattr(model, name), rest, layers) if rest else layers
-    return twin
+    shallow: Any = object.__new__(getattr(type(model), "stock_class", type(model)))
+    vars(shallow).update(vars(model))
+    vars(shallow)[name] = with_layers(getattr(model, name), rest, layers) if rest else layers
+    return shallow
 
 
 def as_result(hidden: torch.Tensor, results: int) -> Any:
-    """What a layer returns, in a family whose layers return a tuple of `results`, or with 0 a tensor."""
+    """Wraps `hidden` as the family's layers return it: in a tuple of length `results`, or bare if that is 0."""
     return (hidden, *[None] * (results - 1)) if results else hidden
 
 
 def labels_of(layers: Iterable[nn.Module]) -> list[Labels]:
-    """Some decoders ask each layer what kind it is, so whatever stands in for one must say the same."""
+    """Each layer's string attributes, such as its attention type. Some decoders read them, so stand-ins need them."""
     return [{name: value for name, value in vars(layer).items() if type(value) is str} for layer in layers]
 
 
 def stand_ins(run: Callable[..., Any], labels: Sequence[Labels]) -> list[Layer]:
-    """Layers that call `run` with their number, and then their own arguments."""
+    """Callables to replace a model's layers. Each has its layer's labels, and calls `run(block, *arguments)`."""
     layers = [partial(run, block) for block in range(len(labels))]
     for layer, own in zip(layers, labels, strict=True):
         vars(layer).update(own)
@@ -137,12 +140,12 @@ def stand_ins(run: Callable[..., Any], labels: Sequence[Labels]) -> list[Layer]:
 
 
 def one_for_all(blocks: Callable[[torch.Tensor], torch.Tensor], labels: Sequence[Labels], results: int) -> list[Layer]:
-    """Layers of which the first runs all the blocks, and the rest do nothing."""
+    """Stand-in layers, of which the first calls `blocks` to run them all, and the rest pass their input on."""
     return stand_ins(lambda block, hidden, *_, **__: as_result(hidden if block else blocks(hidden), results), labels)
 
 
 class CountingCache(Cache):
-    """For a model whose blocks are elsewhere. All that is left of it needs to know only how many tokens there were."""
+    """A KV cache that holds nothing and reports a length, which is all that a model without its blocks asks of it."""
 
     def __init__(self, length: Callable[[], int]) -> None:
         super().__init__(layers=[])

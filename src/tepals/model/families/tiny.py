@@ -1,4 +1,4 @@
-"""A tiny random model that has a real one's depth, layout and features, and almost none of its width."""
+"""Shrinks a config to a tiny random model with the same depth, layout and features, for checks without weights."""
 
 import re
 from typing import Any
@@ -12,13 +12,13 @@ from tepals.model.families.introspect import building, language_model_class, ske
 from tepals.model.families.traits import plain_attention
 
 VOCABULARY, FIRST_WORD = 256, 16  # special tokens get ids below the first word's
-_MOST_WEIGHTS = 150_000_000
+_MAX_WEIGHTS = 150_000_000
 
-# The most that a setting may be, by the first pattern that matches its name.
+# The upper bound of each config setting, by the first pattern that matches its name.
 _CEILINGS = {
     r"(unpadded_|decoder_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length": 128,
-    # What shows only far into a text must show within a few tokens.
+    # Features that act only on long texts, such as sliding windows, must act within a few tokens.
     r"(?!max_window_layers|.*pattern).*window.*|local_attention|attention_chunk_size": 5,
     r"floor_scale|log_scaling_n_floor|index_topk|original_max_position_embeddings": 8,
     r"(mamba_)?chunk_size": 4,
@@ -28,14 +28,16 @@ _CEILINGS = {
     r"qk_head_dim": 32,
     r"rotary_dim|.*(d_state|state_size|dt_rank|time_step_rank)": 8,
     r".*(head_dim|headdim|head_size|d_head|dim_head)|kv_channels|.*lora_rank|query_pre_attn_scalar": 16,
-    r"index_n_heads": 32,  # with fewer, its scores tie at zero
+    r"index_n_heads": 32,  # with fewer, the sparse-attention indexer's scores tie at zero
     r"mamba_(n_heads|num_heads)": 8,
     r".*heads?": 4,
     r"mamba_d_ssm": 128,
     r"(attention_)?hidden_size|d_model|n_embd|.*embed(ding)?_(proj_)?(dim|size)|emb_dim|lru_width": 64,
     r".*(intermediate_size(_mlp)?|ffn_(dim|hidden_size))|n_inner|d_inner|dff|dim_ff|ff_dim": 48,
 }
-_SIZES = {"embed_tokens": 1.0, "conv": 0.25, "": 0.1}  # larger embeddings keep a deep model from magnifying rounding
+
+# Standard deviations of the matrices, by name. Larger embeddings keep a deep model from magnifying rounding errors.
+_DEVIATIONS = {"embed_tokens": 1.0, "conv": 0.25, "": 0.1}
 
 
 class NoTinyModelError(CheckpointError):
@@ -43,6 +45,7 @@ class NoTinyModelError(CheckpointError):
 
 
 def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A tiny version of `config`. Raises `NoTinyModelError` if that cannot be built, or stays large."""
     try:
         with building():
             tiny = type(config).from_dict(_shrunk(config.to_dict()))
@@ -51,26 +54,28 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
         raise
     except Exception as error:
         raise NoTinyModelError(f"no tiny model could be built from its config ({describe(error)})") from error
-    if weights > _MOST_WEIGHTS:
+    if weights > _MAX_WEIGHTS:
         raise NoTinyModelError(f"no tiny model could be built from its config (it kept {weights:,} weights)")
     return tiny
 
 
 def describe(error: Exception) -> str:
+    """An error's type and message, on one short line. For a config's validation error, those of its cause."""
     cause = error.__cause__ if type(error).__name__.startswith("StrictDataclass") and error.__cause__ else error
     return f"{type(cause).__name__}: {one_line(str(cause), 100)}"
 
 
 def random_model(tiny: PreTrainedConfig, seed: int = 0) -> Any:
-    """Every weight is large enough to matter, and none is drawn from torch's global generator."""
-    generator, weights = torch.Generator().manual_seed(seed), {}
+    """Builds a model whose every weight is large enough to affect the logits. It leaves torch's global RNG alone."""
+    generator = torch.Generator().manual_seed(seed)
+    weights = {}
     empty = skeleton(tiny)
     saved = {name for name, tensor in empty.state_dict().items() if tensor.is_floating_point()}
     buffers = [(name, buffer) for name, buffer in empty.named_buffers() if name in saved and "act_fn" in name]
     for name, parameter in [*empty.named_parameters(), *buffers]:  # transformers leaves those buffers uninitialised
         noise = torch.randn(parameter.shape, generator=generator)
         if noise.ndim > 1 and "bias" not in name:
-            weights[name] = noise * next(size for part, size in _SIZES.items() if part in name)
+            weights[name] = noise * next(deviation for part, deviation in _DEVIATIONS.items() if part in name)
         elif "A_log" in name:
             weights[name] = noise / 10 - 2  # a recurrent state then lasts long enough to matter
         else:
@@ -84,13 +89,13 @@ def random_model(tiny: PreTrainedConfig, seed: int = 0) -> Any:
 
 def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     small = {name: _shrunk_value(name, value) for name, value in settings.items() if name != "quantization_config"}
-    # Key heads stay fewer than query heads where they were.
+    # A model with grouped-query attention (GQA) keeps fewer KV heads than query heads.
     heads = next((settings[name] for name in ("num_attention_heads", "n_head", "n_heads") if name in settings), None)
     for name in ("num_key_value_heads", "num_kv_heads"):
         if isinstance(settings.get(name), int) and settings[name] != heads:
             small[name] = min(settings[name], 2)
     rope = settings.get("rope_parameters") or {}
-    if "mrope_section" in rope:  # which must add up to the width of a head
+    if "mrope_section" in rope:  # the sections must add up to the head size, so that is kept
         small["head_dim"] = settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
     if rope.get("rope_type") == "longrope":
         pairs = int(16 * rope.get("partial_rotary_factor", 1)) // 2

@@ -1,4 +1,4 @@
-"""Tunes a client's head, without holding more than one plain copy of a table that it shares with the embeddings."""
+"""Puts a client's LM head on a tuned kernel. With tied embeddings, the two take no more than one float32 table."""
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from tepals.model.linear.kernels import KERNELS, Kernel, KernelLinear, Native, P
 
 
 class NarrowEmbedding(nn.Module):
-    """An embedding stored in the 16 bits that its values need."""
+    """An embedding table stored in 16 bits, for values that lose nothing there. It outputs the model's dtype."""
 
     like: torch.Tensor  # empty; follows the model's dtype
     bits: torch.Tensor  # as integers, so that a change of the model's dtype leaves it alone
@@ -24,7 +24,7 @@ class NarrowEmbedding(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """A copy."""
+        """A copy of the table, in the model's dtype."""
         return self.bits.view(self.stored_as).to(self.like.dtype)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
@@ -35,9 +35,10 @@ class NarrowEmbedding(nn.Module):
 
 
 def tune_head(model: PreTrainedModel, fingerprint: str) -> None:
+    """Moves the model's LM head to the quickest kernel, and stores tied embeddings in 16 bits to make room."""
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     tied = head.weight is embeddings.weight
-    # A tied head can have a layout of its own only if both it and the embeddings then take half the room.
+    # Repacking a tied head makes a second copy of the table, so both copies must fit in 16 bits.
     narrow = _narrowed(head.weight) if tied and type(embeddings) is nn.Embedding else None
     if tied and narrow is None:
         return

@@ -1,7 +1,7 @@
 """Kernels that keep a matrix in 8 or 4 bits. They are lossy, and run only where --quant_type asks for them.
 
-torch's dynamic int8 product would be faster on a CPU. It is left out because it gives all the rows of a pass one scale,
-so that one session's outliers would spoil the others.
+torch's dynamic int8 product would be quicker on a CPU. It is left out because it gives all the rows of a pass one
+scale, so that one session's outliers would spoil the others.
 """
 
 import logging
@@ -19,9 +19,10 @@ _GROUP = 64  # weights that share a scale, in 4 bits
 
 @cache
 def bitsandbytes() -> Any:
-    """On some CPUs, importing it fetches code from the Hub through the `kernels` package, so that is hidden from it."""
+    """Imports bitsandbytes with the `kernels` package hidden: on some CPUs it would fetch code from the Hub by it."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    hidden, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    hidden = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         return import_extra("bitsandbytes", "quantization")
     finally:
@@ -31,9 +32,12 @@ def bitsandbytes() -> Any:
 
 
 class _Quantized(Kernel):
+    """The base of the quantised kernels. It pads the input dimension to whole groups, and adds the bias."""
+
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         # A row must hold whole groups. Some products refuse one that does not, and bitsandbytes' can misread it.
-        self._inputs, self._padding = weight.shape[1], (0, -weight.shape[1] % _GROUP)
+        self._inputs = weight.shape[1]
+        self._padding = (0, -weight.shape[1] % _GROUP)
         super().__init__(self._padded(weight), bias)
 
     def _padded(self, rows: torch.Tensor) -> torch.Tensor:
@@ -42,12 +46,12 @@ class _Quantized(Kernel):
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
-    def _expanded(self) -> torch.Tensor:
-        """Read through the product itself, for a layout that is private."""
+    def _dequantized(self) -> torch.Tensor:
+        """The dequantised matrix. Multiplying by the identity recovers it even from a layout private to torch."""
         return self._product(self._padded(torch.eye(self._inputs, dtype=self.dtype, device=self.device))).t()
 
     def unpack(self) -> torch.Tensor:
-        return self._expanded()[:, : self._inputs].to(self.dtype)
+        return self._dequantized()[:, : self._inputs].to(self.dtype)
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         product = self._product(self._padded(states.flatten(0, -2))).to(self.dtype).view(*states.shape[:-1], -1)
@@ -57,23 +61,29 @@ class _Quantized(Kernel):
 class BnbInt8(_Quantized):
     """LLM.int8(): a scale for each output, with the input's outliers kept in 16 bits."""
 
-    name, tolerance = "bitsandbytes-int8", 0.1
+    name = "bitsandbytes-int8"
+    tolerance = 0.1
 
     def _pack(self, weight: torch.Tensor) -> Any:
         state = bitsandbytes().MatmulLtState()
-        state.threshold, state.has_fp16_weights, state.is_training = 6.0, False, False
+        state.threshold = 6.0
+        state.has_fp16_weights = False
+        state.is_training = False
         state.CB, state.SCB, _ = bitsandbytes().functional.int8_vectorwise_quant(weight.half().contiguous())
         return state
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(bitsandbytes().matmul(rows.half(), self.stored.CB, state=self.stored))
 
-    def _expanded(self) -> torch.Tensor:
+    def _dequantized(self) -> torch.Tensor:
         return torch.mul(self.stored.CB, self.stored.SCB[:, None] / 127)
 
 
 class BnbNf4(_Quantized):
-    name, tolerance = "bitsandbytes-nf4", 0.3
+    """bitsandbytes' NF4: sixteen levels at a normal distribution's quantiles, with a scale for each group."""
+
+    name = "bitsandbytes-nf4"
+    tolerance = 0.3
 
     def _pack(self, weight: torch.Tensor) -> Any:
         return bitsandbytes().functional.quantize_4bit(weight.contiguous(), blocksize=_GROUP, quant_type="nf4")
@@ -81,14 +91,16 @@ class BnbNf4(_Quantized):
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(bitsandbytes().matmul_4bit(rows, self.stored[0].t(), self.stored[1]))
 
-    def _expanded(self) -> torch.Tensor:
+    def _dequantized(self) -> torch.Tensor:
         return torch.as_tensor(bitsandbytes().functional.dequantize_4bit(*self.stored))
 
 
 class PackedInt8(_Quantized):
-    """torch's weight-only product, with a scale for each output. It is vectorised only for bfloat16 inputs."""
+    """torch's weight-only int8 product, with a scale for each output. It is vectorised only for bfloat16 inputs."""
 
-    name, tolerance, cpu_only = "packed8", 0.1, True
+    name = "packed8"
+    tolerance = 0.1
+    cpu_only = True
 
     def _pack(self, weight: torch.Tensor) -> Any:
         scales = (weight.abs().amax(1).float() / 127).clamp(min=1e-30).bfloat16()
@@ -97,14 +109,16 @@ class PackedInt8(_Quantized):
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), *self.stored)
 
-    def _expanded(self) -> torch.Tensor:
+    def _dequantized(self) -> torch.Tensor:
         return torch.mul(self.stored[0], self.stored[1].float()[:, None])
 
 
 class PackedInt4(_Quantized):
-    """Sixteen evenly spaced levels for each group of weights, in place of NF4's normal quantiles."""
+    """torch's weight-only int4 product. Each group has sixteen evenly spaced levels, in place of NF4's quantiles."""
 
-    name, tolerance, cpu_only = "packed4", 0.3, True
+    name = "packed4"
+    tolerance = 0.3
+    cpu_only = True
 
     def _pack(self, weight: torch.Tensor) -> Any:
         groups = weight.float().reshape(len(weight), -1, _GROUP)

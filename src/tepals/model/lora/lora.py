@@ -1,4 +1,4 @@
-"""Low-rank adapters as plain tensors, and their addition to a span's matrices."""
+"""LoRA adapters as plain tensors, applied to a span's matrices without merging, so that a pass can mix adapters."""
 
 import hashlib
 import itertools
@@ -25,8 +25,8 @@ from tepals.core.sanitize import one_line
 from tepals.model.states.codec import encode
 from tepals.model.states.inputs import is_finite
 
-_MIXERS = (0x2545F4914F6CDD1D, 0x27BB2EE687B0B0FD)  # odd, with their bits well spread
-_IN_A_LIST = re.compile(r"\.\d+\.")  # such a matrix is an expert's, and is shown tokens in an order of its own
+_MULTIPLIERS = (0x2545F4914F6CDD1D, 0x27BB2EE687B0B0FD)  # of the dropout hash: odd, with their bits well spread
+_EXPERT_MATRIX = re.compile(r"\.\d+\.")  # it gets only its routed tokens, and not in the pass's order
 
 
 class _Factors(NamedTuple):
@@ -37,6 +37,8 @@ class _Factors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Lora:
+    """One adapter, for some or all blocks: the matrices that it targets, and their weights in one flat tensor."""
+
     layers: tuple[LoraLayer, ...]  # in the order of their blocks
     weights: torch.Tensor  # float32: each layer's A, then its B, end to end
     dropout: float = 0.0
@@ -45,6 +47,7 @@ class Lora:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the layers and weights, by which peers name the adapter."""
         digest = hashlib.sha256(msgspec.msgpack.encode(self.layers))
         digest.update(encode(self.weights).data)
         return digest.hexdigest()[:32]
@@ -68,11 +71,12 @@ class Lora:
         return self._placed[device]
 
     def place_of(self, blocks: Blocks) -> slice:
-        """Where the weights of these blocks lie."""
+        """The slice of `weights` that belongs to these blocks."""
         start, end = (sum(layer.size for layer in self.layers if layer.block < at) for at in (blocks.start, blocks.end))
         return slice(start, end)
 
     def within(self, blocks: Blocks) -> "Lora | None":
+        """The adapter's part for these blocks, or None if it targets none of them."""
         layers = tuple(layer for layer in self.layers if layer.block in blocks.indices)
         return replace(self, layers=layers, weights=self.weights[self.place_of(blocks)]) if layers else None
 
@@ -101,11 +105,14 @@ class Lora:
             )
 
     def change(self, block: int, target: str, states: torch.Tensor, outputs: int, shard: int, shards: int) -> Any:
-        """What it adds to a matrix's product with `states`. A shard of a matrix has part of its inputs or outputs."""
+        """The low-rank update `scale * B @ A @ states`, to add to a matrix's output.
+
+        Under tensor parallelism, a shard of the matrix has only part of its inputs or of its `outputs`.
+        """
         down, up, scale = self._factors(states.device)[block, target]
         if self.dropout:
             seed = zlib.crc32(f"{self.seed} {block} {target}".encode()) << 28
-            kept = _kept((*states.shape[:-1], down.shape[1]), self.dropout, seed, states.device)
+            kept = _dropout_mask((*states.shape[:-1], down.shape[1]), self.dropout, seed, states.device)
             states = states * (kept if kept.shape == states.shape else kept.tensor_split(shards, -1)[shard])
         if states.shape[-1] != down.shape[1]:
             down = down.tensor_split(shards, 1)[shard]
@@ -116,6 +123,7 @@ class Lora:
 
 
 def check_layers(layers: Sequence[LoraLayer], model_layers: Sequence[nn.Module]) -> None:
+    """Refuses layers that are out of order, out of bounds, or that match no matrix in the model."""
     places = [(layer.block, layer.target) for layer in layers]
     if not layers or len(set(places)) < len(places) or any(a[0] > b[0] for a, b in itertools.pairwise(places)):
         raise InvalidRequestError("An adapter must list some layers, each once, in the order of their blocks")
@@ -139,10 +147,10 @@ def _shape(model_layers: Sequence[nn.Module], layer: LoraLayer) -> tuple[int, ..
     return tuple(part.weight.shape)[::-1] if isinstance(part, Conv1D) else None
 
 
-def _kept(shape: Sequence[int], dropout: float, seed: int, device: torch.device) -> torch.Tensor:
-    """A hash of each input's index, as torch's generators differ from device to device."""
+def _dropout_mask(shape: Sequence[int], dropout: float, seed: int, device: torch.device) -> torch.Tensor:
+    """True for the inputs that are kept. It hashes each index, as torch's generators differ from device to device."""
     bits = torch.arange(seed, seed + math.prod(shape), device=device)
-    for mixer in _MIXERS:
+    for mixer in _MULTIPLIERS:
         bits = (bits ^ (bits >> 29)) * mixer
     return (((bits >> 39) & 0xFFFFFF) >= dropout * (1 << 24)).view(shape)
 
@@ -157,6 +165,7 @@ class LoraBatch:
 
     @classmethod
     def of(cls, parts: Sequence[tuple[Lora | None, int]], shard: int = 0, shards: int = 1) -> "LoraBatch | None":
+        """Merges neighbouring parts that have the same adapter. None if no part has one."""
         runs = [(lora, sum(size for _, size in run)) for lora, run in itertools.groupby(parts, lambda part: part[0])]
         return cls(runs, shard, shards) if any(lora for lora, _ in runs) else None
 
@@ -164,7 +173,7 @@ class LoraBatch:
         return {target for lora, _ in self.parts if lora for target in lora.targets.get(block, ())}
 
     def add(self, block: int, target: str, states: torch.Tensor, product: torch.Tensor) -> torch.Tensor:
-        """`product`, which a matrix made of `states`, as each token's adapter changes it."""
+        """Adds each token's LoRA update to `product`, the output of the matrix `target` for the input `states`."""
 
         def adapted(lora: Lora | None, states: torch.Tensor, product: torch.Tensor) -> torch.Tensor:
             if lora is None or target not in lora.targets.get(block, ()):
@@ -175,14 +184,14 @@ class LoraBatch:
         loras, sizes = zip(*self.parts, strict=True)
         if len(loras) == 1:
             return adapted(loras[0], states, product)
-        if math.prod(states.shape[:-1]) != sum(sizes) or _IN_A_LIST.search(target):
+        if math.prod(states.shape[:-1]) != sum(sizes) or _EXPERT_MATRIX.search(target):
             raise NotImplementedError(f"{target} does not take the pass's tokens, so its sessions must run apart")
         parts = (tensor.flatten(0, -2).split(sizes) for tensor in (states, product))
         return torch.cat(list(map(adapted, loras, *parts))).view(product.shape)
 
     @contextmanager
     def hooked(self, block: int, layer: nn.Module) -> Iterator[None]:
-        """For a stock layer, which calls each of its matrices as a module."""
+        """Applies the adapters to a stock transformers layer, through forward hooks on its matrices."""
 
         def hook(target: str, _: nn.Module, args: tuple[torch.Tensor, ...], product: torch.Tensor) -> torch.Tensor:
             return self.add(block, target, args[0], product)

@@ -26,7 +26,7 @@ from tepals.model.lora.lora import Lora, check_layers
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
-# Any other setting must be as it is by default, so that a later peft's new variant is refused instead of ignored.
+# Any other setting must have its default value, so that a later peft's new variant is refused instead of ignored.
 _UNDERSTOOD = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
@@ -37,11 +37,12 @@ _UNDERSTOOD = {
 
 def peft() -> Any:
     if find_spec("bitsandbytes"):
-        bitsandbytes()  # or peft would import it, unguarded
+        bitsandbytes()  # first, or peft's own import of it could fetch code from the Hub
     return import_extra("peft", "adapters")
 
 
 def layers_of(lora_config: Any, config: PreTrainedConfig) -> tuple[LoraLayer, ...]:
+    """The matrices that a `LoraConfig` targets, found by letting peft inject it into a model without weights."""
     if type(lora_config) is not peft().LoraConfig:
         raise InvalidRequestError(f"An adapter is described by a peft.LoraConfig, not a {type(lora_config).__name__}")
     usual = peft().LoraConfig()
@@ -53,8 +54,10 @@ def layers_of(lora_config: Any, config: PreTrainedConfig) -> tuple[LoraLayer, ..
         raise InvalidRequestError(f"Servers run plain LoRA, and cannot honour {', '.join(unknown)}")
     if not 0 <= lora_config.lora_dropout < 1:
         raise InvalidRequestError(f"lora_dropout is {lora_config.lora_dropout}, but must be from 0 to under 1")
-    model, lora_config = skeleton(config), copy.deepcopy(lora_config)
-    path, lora_config.modules_to_save = f"{find_layers(model)}.", None
+    model = skeleton(config)
+    path = f"{find_layers(model)}."
+    lora_config = copy.deepcopy(lora_config)
+    lora_config.modules_to_save = None
     try:
         with building(), warnings.catch_warnings(action="ignore"):
             peft().inject_adapter_in_model(lora_config, model, low_cpu_mem_usage=True)
@@ -67,14 +70,15 @@ def layers_of(lora_config: Any, config: PreTrainedConfig) -> tuple[LoraLayer, ..
         if not name.startswith(path) or not isinstance(part.base_layer, nn.Linear | Conv1D):
             raise InvalidRequestError(f"Only plain matrices in the blocks take LoRA. Leave {name} out of the targets")
         block, _, target = name.removeprefix(path).partition(".")
-        rank, scale = part.r["default"], float(part.scaling["default"])
+        rank = part.r["default"]
+        scale = float(part.scaling["default"])
         layers.append(LoraLayer(int(block), target, rank, part.in_features, part.out_features, scale))
     check_layers(layers, empty_layers(config))
     return tuple(layers)
 
 
 def shapes_of(layers: tuple[LoraLayer, ...]) -> dict[str, tuple[int, int]]:
-    """peft's names for the matrices, from the block's number on, in the order in which `Lora` holds them."""
+    """The shape of each A and B, in `Lora`'s order, under peft's names from the block number on."""
     return {
         f"{layer.block}.{layer.target}.lora_{factor}.weight": shape
         for layer in layers
@@ -83,12 +87,12 @@ def shapes_of(layers: tuple[LoraLayer, ...]) -> dict[str, tuple[int, int]]:
 
 
 def stored_prefix(config: PreTrainedConfig) -> str:
-    """What comes before those names in a file."""
+    """What precedes the block number in the tensor names of a peft file."""
     return f"{PREFIX}{find_layers(skeleton(config))}."
 
 
 def read_adapter(source: Checkpoint, config: PreTrainedConfig) -> tuple[Any, Lora, dict[str, torch.Tensor]]:
-    """Its LoraConfig, its weights, and the tensors that it holds for parts outside the blocks."""
+    """Reads a saved peft adapter. Returns its `LoraConfig`, its weights, and its tensors for parts outside blocks."""
     source = replace(source, anchor=CONFIG_FILE)
     config_path, weights_path = source.file(CONFIG_FILE), source.file(WEIGHTS_FILE)
     with source.reading(WEIGHTS_FILE):
@@ -96,7 +100,8 @@ def read_adapter(source: Checkpoint, config: PreTrainedConfig) -> tuple[Any, Lor
     with source.reading(CONFIG_FILE):
         lora_config = parse_config(json.loads(config_path.read_bytes()))
     try:
-        layers, prefix = layers_of(lora_config, config), stored_prefix(config)
+        layers = layers_of(lora_config, config)
+        prefix = stored_prefix(config)
         weights = [_take(tensors, prefix + name, shape) for name, shape in shapes_of(layers).items()]
         (lora := Lora(layers, torch.cat(weights))).check_values()
     except InvalidRequestError as error:
@@ -105,6 +110,7 @@ def read_adapter(source: Checkpoint, config: PreTrainedConfig) -> tuple[Any, Lor
 
 
 def parse_config(settings: Any) -> Any:
+    """Builds a `LoraConfig` from its JSON form. Raises ValueError if that uses a setting that this peft lacks."""
     if not isinstance(settings, Mapping) or settings.get("peft_type") != "LORA":
         raise ValueError("it does not describe a LoRA adapter")
     known = {field.name for field in fields(peft().LoraConfig)}
@@ -117,7 +123,7 @@ def parse_config(settings: Any) -> Any:
 
 
 def config_settings(lora_config: Any) -> dict[str, Any]:
-    """As JSON can hold them."""
+    """A `LoraConfig` in its JSON form."""
     return {name: sorted(value) if isinstance(value, set) else value for name, value in lora_config.to_dict().items()}
 
 

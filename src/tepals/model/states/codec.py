@@ -1,4 +1,4 @@
-"""Tensors as raw bytes, bit for bit. It avoids numpy, which has no bfloat16."""
+"""Converts tensors to raw bytes and back, bit for bit. It avoids numpy, which has no bfloat16."""
 
 import ctypes
 
@@ -13,7 +13,10 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def small_bytes(tensor: torch.Tensor) -> bytes | None:
-    """A copy of a small tensor's memory, if it is plain. After a pass has flushed the CPU's caches, torch is slower."""
+    """Copies the memory of a small contiguous CPU tensor, and returns None for any other.
+
+    It bypasses torch, whose calls are slower once a pass has flushed the CPU's caches.
+    """
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
     return (
         ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if is_plain and 0 < tensor.nbytes <= _SMALL_BYTES else None
@@ -31,12 +34,12 @@ def encode(tensor: torch.Tensor) -> RawTensor:
 
 
 def decode(raw: RawTensor) -> torch.Tensor:
-    """The tensor shares `raw`'s memory."""
+    """Returns a tensor that is a view of `raw`'s memory."""
     if not raw.data:
         return torch.empty(raw.shape, dtype=_DTYPES[raw.dtype], device="cpu")
     return torch.frombuffer(raw.data, dtype=_DTYPES[raw.dtype]).view(raw.shape)
 
 
 def as_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`to`, without its cost where there is nothing to do."""
+    """`tensor.to(dtype)`, without the cost of that call when the dtype already matches."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)

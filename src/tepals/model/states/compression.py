@@ -1,4 +1,4 @@
-"""Hidden states in fewer bytes. All three forms lose precision, and are used only where a client asks for one."""
+"""Lossy compression of hidden states on the wire: float16, bfloat16 or int8. It is used only if a client asks."""
 
 from collections.abc import Mapping
 
@@ -8,15 +8,18 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import RawTensor
 from tepals.model.states.codec import decode, encode
 
-_OUTLIER_SHARE = 64  # one value in this many travels exactly
+_VALUES_PER_OUTLIER = 64  # one value in this many travels exactly
 _INT8_PARTS = {"hidden": torch.int8, "scales": torch.float32, "outliers": torch.float32, "places": torch.int16}
 
 
 def compress(hidden: torch.Tensor, compression: str | None) -> dict[str, RawTensor]:
-    """In int8, each token has a scale of its own. Its largest values would swamp the rest, and so are set apart."""
+    """Encodes hidden states as a frame's tensors.
+
+    int8 has a scale for each token. A token's outliers would swamp its other values, so they travel in float32.
+    """
     if compression != "int8":
         return {"hidden": encode(hidden.to(getattr(torch, compression)) if compression else hidden)}
-    places = hidden.abs().topk(-(-hidden.shape[-1] // _OUTLIER_SHARE)).indices
+    places = hidden.abs().topk(-(-hidden.shape[-1] // _VALUES_PER_OUTLIER)).indices
     rest = hidden.float().scatter(-1, places, 0.0)
     scales = (rest.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
     parts = (rest / scales).round(), scales, hidden.gather(-1, places), places
@@ -28,6 +31,7 @@ def is_int8(tensors: Mapping[str, RawTensor]) -> bool:
 
 
 def expand(tensors: Mapping[str, RawTensor]) -> torch.Tensor:
+    """Decodes the hidden states among a frame's tensors, whichever way they were compressed."""
     if "hidden" not in tensors:
         raise InvalidRequestError("A step has no hidden states")
     if not is_int8(tensors):

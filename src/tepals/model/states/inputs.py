@@ -19,7 +19,7 @@ TOKEN_MARKS = ("mask", "position_ids", "far")  # the tensors of a frame that are
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """Both quick tests can also fail for values that are merely huge, so a failure is checked again."""
+    """Whether there is no NaN or infinity. The two shortcuts also flag huge values, so `isfinite` confirms them."""
     if tensor.dtype == torch.float32 and (data := small_bytes(tensor)) is not None:
         exponents = data[3::4]  # the sign, and all but the last bit of the exponent
         return (0x7F not in exponents and 0xFF not in exponents) or bool(tensor.isfinite().all())
@@ -28,11 +28,13 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Inputs:
+    """The hidden states that enter some blocks, with the per-token tensors and deep prompts that go with them."""
+
     hidden: torch.Tensor  # [rows, length, hidden size]
     mask: torch.Tensor | None = None  # [rows, length], 0 for padding
     position_ids: torch.Tensor | None = None  # [rows, length]; by default, the positions in the session
     prompts: torch.Tensor | None = None  # [blocks, rows or 1, prefix, hidden size], added before each block
-    long_rope: torch.Tensor | None = None  # [rows, length], 1 if the token's call reached past longrope's short range
+    long_rope: torch.Tensor | None = None  # [rows, length], 1 where longrope uses its long factors
 
     @property
     def rows(self) -> int:
@@ -61,13 +63,16 @@ class Inputs:
         return torch.zeros(self.rows, self.length, dtype=torch.bool) if self.long_rope is None else self.long_rope != 0
 
     def positions(self, start: int) -> torch.Tensor:
-        """[rows, length], for a step at position `start`."""
+        """The position ids, [rows, length], of a step that begins at position `start`."""
         if self.position_ids is not None:
             return self.position_ids
         return torch.arange(start, start + self.length).expand(self.rows, -1)
 
     def reaching(self, end: int, limit: int | None) -> "Inputs":
-        """As a part of a call whose positions stop before `end`, in a model whose short range has this `limit`."""
+        """Marks all tokens for longrope's long factors if `end`, where the call's positions stop, is past `limit`.
+
+        transformers picks the factors for a whole call, so the mark must survive cutting the call into chunks.
+        """
         return (
             replace(self, long_rope=torch.ones(self.rows, self.length, dtype=torch.uint8))
             if limit and end > limit
@@ -100,12 +105,14 @@ class Inputs:
         )
 
     def for_part(self, part: Blocks, whole: Blocks, hidden: torch.Tensor) -> "Inputs":
-        """What the blocks `part` of `whole` are fed, when `hidden` reaches them."""
+        """The inputs of the blocks `part` of `whole`: the states `hidden` that reach them, and their own prompts."""
         prompts = None if self.prompts is None else self.prompts[part.start - whole.start : part.end - whole.start]
         return replace(self, hidden=hidden, prompts=prompts)
 
     def check(self, config: PreTrainedConfig, blocks: Blocks, position: int, max_rows: float = MAX_ROWS) -> None:
-        hidden, size = self.hidden, config.hidden_size
+        """Raises `InvalidRequestError` unless these inputs suit `blocks`, as a step at `position`."""
+        hidden = self.hidden
+        size = config.hidden_size
         if hidden.ndim != 3 or hidden.shape[2] != size or not hidden.is_floating_point():
             raise InvalidRequestError(
                 f"Hidden states must be floats of shape [batch, length, {size}] (the model's hidden size), "
