@@ -1,45 +1,50 @@
-"""Keeps a node callable from behind a home router: at a forwarded port if there is one, or else through a relay."""
+"""NAT traversal: works out whether peers can dial a node directly, at a forwarded port, or only through a relay."""
 
 import asyncio
 import itertools
 import logging
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Sequence
 
 from tepals.core.errors import NetworkError
 from tepals.core.limits import MAX_RELAY_ADDRESS, MAX_RELAYS
 from tepals.net import reachability
-
-if TYPE_CHECKING:
-    from tepals.net.node import Node
+from tepals.net.libp2p import Daemon
 
 logger = logging.getLogger(__name__)
 
-_TURNS_A_RELAY_CHECK, _TURNS_A_DIAL_BACK = 12, 30
+_ROUNDS_PER_RELAY_CHECK, _ROUNDS_PER_DIAL_BACK = 12, 30
 
 
 class Nat:
-    """libp2p learns of addresses and relays only as it starts, so each change restarts the daemon."""
+    """The addresses and relays that a node's daemon should be started with.
 
-    def __init__(self, node: "Node") -> None:
-        self.is_reachable: bool | None = None  # None if nobody has tried
-        self.relays: list[str] = []  # that the node is called through
+    The daemon takes them only as it starts, so `probe` and `recheck` return whether the caller must restart it.
+    """
+
+    def __init__(self, initial_peers: Sequence[str], auto_relay: bool) -> None:
+        self.is_reachable: bool | None = None  # None if no peer has tried to dial back
+        self.relays: list[str] = []  # that the node is dialled through
         self.announced: list[str] = []  # if the router forwards a port: its addresses, then the node's own
-        self._node = node
+        self._initial_peers = initial_peers
+        self._auto_relay = auto_relay
         self._forwarded: list[str] = []
         self._relay_answered = True
 
-    async def open(self) -> None:
-        node = self._node
-        reached = await reachability.dial_back(node.daemon, node.config.initial_peers)
+    async def probe(self, daemon: Daemon) -> bool:
+        """Asks the initial peers to dial back. If they cannot, takes them as relays, for `verify_relays` to test."""
+        reached = await reachability.dial_back(daemon, self._initial_peers)
         self.is_reachable = None if reached is None else bool(reached)
         if reached != []:
-            await self._announce_also(reached or [])
+            return await self._note_forwarded(daemon, reached or [])
+        if self._auto_relay:
+            self.relays = [address for address in self._initial_peers if len(address) <= MAX_RELAY_ADDRESS]
+        return bool(self.relays)
+
+    async def verify_relays(self, daemon: Daemon) -> None:
+        """For a node that cannot be dialled: keeps the relays that carry bulk traffic, and raises if none does."""
+        if self.is_reachable is not False:
             return
-        if node.config.auto_relay:
-            self.relays = [address for address in node.config.initial_peers if len(address) <= MAX_RELAY_ADDRESS]
-            await node.restart()
-            self.relays = (await self._working_relays(in_bulk=True))[:MAX_RELAYS]
+        self.relays = (await self._working_relays(daemon, in_bulk=True))[:MAX_RELAYS]
         if not self.relays:
             raise NetworkError(
                 "Peers cannot call this machine, and it has no working relay. Forward a port to it and give that as "
@@ -47,27 +52,30 @@ class Nat:
             )
         logger.info("Peers cannot call this machine, so they will come through the relay %s", self.relays[0])
 
-    async def tend(self, turn: int) -> None:
-        """A home's address can change, and a daemon that has lost its place at a relay does not ask again in time."""
-        node = self._node
-        with suppress(NetworkError):
-            if self._forwarded and turn % _TURNS_A_DIAL_BACK == 0:
-                await self._announce_also(await reachability.dial_back(node.daemon, node.config.initial_peers) or [])
-            if self.relays:
-                is_due = not self._relay_answered or turn % _TURNS_A_RELAY_CHECK == 0
-                self._relay_answered = None in await asyncio.gather(*map(node.greet, self.relays))
-                if is_due and self._relay_answered and not await self._working_relays(in_bulk=False):
-                    logger.warning("The relay has stopped passing on calls; registering with it again")
-                    await node.restart()
+    async def recheck(self, daemon: Daemon, greet: Callable[[str], Awaitable[str | None]], nth: int) -> bool:
+        """The `nth` round of checks for a changed public address, or for a lost reservation at a relay.
 
-    async def _working_relays(self, *, in_bulk: bool) -> list[str]:
-        trials = (reachability.relay_works(self._node.daemon, relay, in_bulk=in_bulk) for relay in self.relays)
+        The daemon does not renew a lost reservation in time by itself. `greet` returns None if an address answers.
+        """
+        if self._forwarded and nth % _ROUNDS_PER_DIAL_BACK == 0:
+            return await self._note_forwarded(daemon, await reachability.dial_back(daemon, self._initial_peers) or [])
+        if self.relays:
+            is_due = not self._relay_answered or nth % _ROUNDS_PER_RELAY_CHECK == 0
+            self._relay_answered = None in await asyncio.gather(*map(greet, self.relays))
+            if is_due and self._relay_answered and not await self._working_relays(daemon, in_bulk=False):
+                logger.warning("The relay has stopped passing on calls; registering with it again")
+                return True
+        return False
+
+    async def _working_relays(self, daemon: Daemon, *, in_bulk: bool) -> list[str]:
+        trials = (reachability.relay_works(daemon, relay, in_bulk=in_bulk) for relay in self.relays)
         return list(itertools.compress(self.relays, await asyncio.gather(*trials)))
 
-    async def _announce_also(self, reached: list[str]) -> None:
-        own = [address.rpartition("/p2p/")[0] for address in await self._node.addresses()]
+    async def _note_forwarded(self, daemon: Daemon, reached: list[str]) -> bool:
+        """Adds the addresses that peers reached and the daemon does not announce. Returns whether there were any."""
+        own = [address.rpartition("/p2p/")[0] for address in await daemon.addresses()]
         if forwarded := [address for address in reached if address not in own]:
             logger.info("Peers can call this machine at %s", forwarded[0])
             self.announced = [*forwarded, *(address for address in own if address not in self._forwarded)]
             self._forwarded = forwarded
-            await self._node.restart()
+        return bool(forwarded)

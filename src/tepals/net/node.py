@@ -52,7 +52,7 @@ class Node:
         self._running = asyncio.Event()
         self.running_since = -math.inf  # when its daemon was last restarted; infinite while it is down
         self.rest_seconds = 0.0  # between readings that could wait; it grows with the swarm
-        self.nat = Nat(self)
+        self.nat = Nat(config.initial_peers, config.auto_relay)
         self._relays_of: dict[str, list[str]] = {}  # other servers', from their records
 
     async def __aenter__(self) -> Self:
@@ -69,7 +69,9 @@ class Node:
             if failures and len(failures) == len(config.initial_peers):
                 raise NetworkError(f"Cannot join the swarm through {'; '.join(failures)}")
             if config.check_reachability:
-                await self.nat.open()
+                if await self.nat.probe(self.daemon):
+                    await self._restart()
+                await self.nat.verify_relays(self.daemon)
             self._held = held.pop_all()
         for failure in failures:
             logger.warning("Joined without %s", failure)
@@ -181,7 +183,7 @@ class Node:
             return "it does not take this swarm key; check that its swarm is private, and that the key is the same"
         return f"it does not let us in; if its swarm is private, give --swarm_key_path or set {KEY_VARIABLE}"
 
-    async def restart(self) -> None:
+    async def _restart(self) -> None:
         self._running.clear()
         self.running_since = math.inf
         await self.daemon.stop()
@@ -196,7 +198,7 @@ class Node:
         self.running_since = time.monotonic()
 
     async def _keep(self) -> None:
-        for turn in itertools.count(1):
+        for nth in itertools.count(1):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.daemon.exited(), _REJOIN_SECONDS)
                 self._running.clear()
@@ -204,6 +206,8 @@ class Node:
                 # A signal may have reached the daemon too. The pause lets a program that is stopping do so.
                 await asyncio.sleep(0.5)
                 logger.warning("The libp2p daemon stopped; starting it again")
-                await self.restart()
+                await self._restart()
             await self._join()
-            await self.nat.tend(turn)
+            with suppress(NetworkError):
+                if await self.nat.recheck(self.daemon, self.greet, nth):
+                    await self._restart()
