@@ -1,3 +1,4 @@
+import tracemalloc
 from contextlib import suppress
 
 import msgspec
@@ -36,6 +37,25 @@ def test_frames_survive_any_cut_of_the_stream(size):
     frames, reader = [STEP, Frame(Heartbeat(), {}), STEP], FrameReader()
     data = b"".join(map(wire, frames))
     assert [frame for at in range(0, len(data), size) for frame in reader.feed(data[at : at + size])] == frames
+
+
+def test_a_large_frame_is_counted_as_it_arrives_and_is_never_held_twice():
+    frame, reader = Frame(Ping(0), {"ballast": RawTensor("uint8", (32 << 20,), bytearray(32 << 20))}), FrameReader()
+    prefix, header, _ = encode_frame(frame)
+    piece = bytes(1 << 20)
+    tracemalloc.start()
+    try:
+        assert not list(reader.feed(prefix + header))
+        for arrived in range(1, 32):
+            assert not list(reader.feed(piece))
+            assert len(reader) == arrived << 20
+        frames = list(reader.feed(piece))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert frames == [frame]
+    assert len(reader) == 0
+    assert peak < 48 << 20
 
 
 def test_the_bytes_are_those_that_the_protocol_document_gives():

@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tepals.core import limits
@@ -32,7 +33,8 @@ def wire(message, **tensors):
 
 
 def unfinished_frames(model):
-    yield PREFIX.pack(b"TP", 1, 6, 0, limits.MAX_PAYLOAD_BYTES)
+    header = msgspec.msgpack.encode((Step(bytes(16), 0, 0), [("hidden", "uint8", [limits.MAX_PAYLOAD_BYTES])]))
+    yield PREFIX.pack(b"TP", 1, 6, len(header), limits.MAX_PAYLOAD_BYTES) + header
     yield from [bytes(1 << 20)] * 250
 
 
@@ -92,12 +94,12 @@ def test_a_flood_of_frames_is_slowed_and_a_link_of_mere_heartbeats_is_closed(mon
     monkeypatch.setattr(link, "MAX_FRAMES_A_SECOND", 5)
 
     async def run():
-        near, far = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
-        guarded = link.Link("peer", near, patience=1000)
+        ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
+        guarded = link.Link("peer", ours, patience=1000)
         guarded.max_idle = 20
-        far[1].write(wire(Heartbeat()) * 1000 + wire(Ping(1)))
+        theirs[1].write(wire(Heartbeat()) * 1000 + wire(Ping(1)))
         await guarded.run(lambda _: None)
-        return [frame.message for frame in FrameReader().feed(await far[0].read()) if frame.message != Heartbeat()]
+        return [frame.message for frame in FrameReader().feed(await theirs[0].read()) if frame.message != Heartbeat()]
 
     assert asyncio.run(run()) == [Pong(1), Goodbye("the link is idle")]
     assert sum(pause > 90 for pause in pauses) == 2

@@ -1,7 +1,8 @@
-"""Frames as bytes: a fixed prefix, a MessagePack header, then raw tensors."""
+"""The wire format of a frame: a fixed prefix, a MessagePack header, then raw tensors."""
 
 import math
 import struct
+from collections import deque
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
@@ -20,6 +21,8 @@ ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 
 
 
 class RawTensor(NamedTuple):
+    """A tensor as it travels: row-major and little-endian."""
+
     dtype: str
     shape: tuple[int, ...]
     data: bytearray
@@ -43,6 +46,7 @@ _DECODERS: dict[int, msgspec.msgpack.Decoder[Any]] = {
 
 
 def encode_frame(frame: Frame) -> list[bytes | bytearray]:
+    """The buffers to write, in order. The tensors' bytes are not copied."""
     specs = [(name, tensor.dtype, tensor.shape) for name, tensor in frame.tensors.items()]
     header = msgspec.msgpack.encode((frame.message, specs))
     payload = [tensor.data for tensor in frame.tensors.values()]
@@ -51,26 +55,57 @@ def encode_frame(frame: Frame) -> list[bytes | bytearray]:
 
 
 class FrameReader:
-    """Cuts a stream into frames. It holds only bytes that have arrived, and at most one frame of them."""
+    """Parses a stream into frames. It holds only bytes that have arrived, and at most one frame of them.
+
+    Each tensor's buffer grows as its bytes arrive, so a large frame is never copied in one go.
+    """
 
     def __init__(self) -> None:
-        self._buffer = bytearray()
+        self._buffer = bytearray()  # bytes that are not yet parsed
+        self._frame: Frame | None = None  # whose header has been parsed, and whose payload is arriving
+        self._unfilled = deque[tuple[bytearray, int]]()  # its incomplete buffers, each with its full size
+        self._payload_bytes = 0  # of it that have arrived
 
     def __len__(self) -> int:
-        return len(self._buffer)
+        return len(self._buffer) + self._payload_bytes
 
     def feed(self, data: bytes) -> Iterator[Frame]:
+        """Yields the frames that `data` completes."""
         self._buffer += data
-        while len(self._buffer) >= PREFIX.size:
-            kind, header_bytes, payload_bytes = self._prefix()
-            payload_at = PREFIX.size + header_bytes
-            end = payload_at + payload_bytes
-            if len(self._buffer) < end:
+        while frame := self._frame or self._take_header():
+            self._frame = frame
+            if not self._take_payload():
                 return
-            # A kind from a later release shows only that its sender lives.
-            frame = self._frame(kind, payload_at, end) if kind in KINDS else Frame(Heartbeat())
-            del self._buffer[:end]
+            self._frame = None
+            self._payload_bytes = 0
             yield frame
+
+    def _take_header(self) -> Frame | None:
+        """The next frame, with its tensors still empty, if all of its header has arrived."""
+        if len(self._buffer) < PREFIX.size:
+            return None
+        kind, header_bytes, payload_bytes = self._prefix()
+        if len(self._buffer) < (end := PREFIX.size + header_bytes):
+            return None
+        header = self._buffer[PREFIX.size : end]
+        del self._buffer[:end]
+        if kind in KINDS:
+            return self._parse(kind, header, payload_bytes)
+        self._unfilled.append((bytearray(), payload_bytes))
+        return Frame(Heartbeat())  # a kind from a later release shows only that its sender is alive
+
+    def _take_payload(self) -> bool:
+        """Moves arrived bytes into the frame's tensors. Returns whether they are complete."""
+        while self._unfilled:
+            data, size = self._unfilled[0]
+            piece = self._buffer[: size - len(data)]
+            del self._buffer[: len(piece)]
+            data += piece
+            self._payload_bytes += len(piece)
+            if len(data) < size:
+                return False
+            self._unfilled.popleft()
+        return True
 
     def _prefix(self) -> tuple[int, int, int]:
         magic, version, kind, header_bytes, payload_bytes = PREFIX.unpack_from(self._buffer)
@@ -85,21 +120,23 @@ class FrameReader:
             )
         return kind, header_bytes, payload_bytes
 
-    def _frame(self, kind: int, at: int, end: int) -> Frame:
+    def _parse(self, kind: int, header: bytearray, payload_bytes: int) -> Frame:
         try:
-            message, specs = _DECODERS[kind].decode(self._buffer[PREFIX.size : at])
+            message, specs = _DECODERS[kind].decode(header)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ProtocolError(f"a malformed {KINDS[kind].__name__} frame: {error}") from None
         tensors = {}
+        left = payload_bytes
         for name, dtype, shape in specs:
             if dtype not in ITEM_BYTES:
                 raise ProtocolError(f"a tensor has the unknown dtype {dtype[:20]!r}")
             size = math.prod(shape) * ITEM_BYTES[dtype]
             # An empty tensor has no bytes to bound its other dimensions.
-            if at + size > end or math.prod(filter(None, shape)) > MAX_PAYLOAD_BYTES:
+            if size > left or math.prod(filter(None, shape)) > MAX_PAYLOAD_BYTES:
                 raise ProtocolError(f"a tensor of shape {shape} does not fit its frame")
-            tensors[name] = RawTensor(dtype, shape, self._buffer[at : at + size])
-            at += size
-        if at != end:
-            raise ProtocolError(f"a frame has {end - at} bytes that belong to no tensor")
+            tensors[name] = RawTensor(dtype, shape, bytearray())
+            self._unfilled.append((tensors[name].data, size))
+            left -= size
+        if left:
+            raise ProtocolError(f"a frame has {left} bytes that belong to no tensor")
         return Frame(message, tensors)

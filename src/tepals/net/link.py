@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from tepals.core.errors import NetworkError, ProtocolError
 from tepals.core.frames import NO_TENSORS, Frame, FrameReader, RawTensor, encode_frame
@@ -15,7 +15,10 @@ from tepals.core.sanitize import one_line
 TICK_SECONDS = 0.5
 HEARTBEAT_TICKS = 2
 _READ_BYTES = 1 << 20
+_JOINED_BYTES = 256 << 10  # smaller buffers are joined for writing, as the transport has an overhead for each
 _BURST = 500  # frames
+
+FrameHandler = Callable[[Frame], Awaitable[None] | None]
 
 
 class Link:
@@ -37,6 +40,7 @@ class Link:
         self.max_idle = math.inf  # seconds for which it may carry nothing but heartbeats
         self._frames = FrameReader()
         self._quiet_ticks = self._silent_ticks = self._idle_ticks = 0
+        self._is_paused = False
         self._nonces = itertools.count()
         self._pings: dict[int, asyncio.Event] = {}
 
@@ -69,17 +73,24 @@ class Link:
     def arriving_bytes(self) -> int:
         return len(self._frames) if self.ended is None else 0
 
-    async def run(self, on_frame: Callable[[Frame], None], on_partial: Callable[[], None] = lambda: None) -> None:
-        """Delivers frames until the link ends. `on_partial` is told whenever a large one has grown."""
-        ticker, count, since = asyncio.create_task(self._tick()), itertools.count(1), time.monotonic()
+    async def run(self, on_frame: FrameHandler, on_partial: Callable[[], None] = lambda: None) -> None:
+        """Delivers frames, in order, until the link ends. `on_partial` is called whenever a large one has grown.
+
+        If `on_frame` returns an awaitable, the link reads nothing more until that is done.
+        """
+        ticker = asyncio.create_task(self._tick())
+        count = itertools.count(1)
+        burst_began = time.monotonic()
         try:
             while self.ended is None and (data := await self._reader.read(_READ_BYTES)):
                 self._silent_ticks = 0
                 for frame in self._frames.feed(data):
-                    self._deliver(frame, on_frame)
-                    if next(count) % _BURST == 0:  # a flood leaves the loop to others, and is then held back by TCP
-                        await asyncio.sleep(since + _BURST / MAX_FRAMES_A_SECOND - time.monotonic())
-                        since, self._silent_ticks = time.monotonic(), 0
+                    if (handling := self._deliver(frame, on_frame)) is not None:
+                        await self._pause_for(handling)
+                    if next(count) % _BURST == 0:  # a flood yields the event loop, and meets TCP's backpressure
+                        rest = burst_began + _BURST / MAX_FRAMES_A_SECOND - time.monotonic()
+                        await self._pause_for(asyncio.sleep(rest))
+                        burst_began = time.monotonic()
                 if len(self._frames) > MAX_HEADER_BYTES:
                     on_partial()
             self._end("the connection was lost")
@@ -96,9 +107,15 @@ class Link:
         self._flush()
         self._end(reason)
 
-    def _deliver(self, frame: Frame, on_frame: Callable[[Frame], None]) -> None:
+    async def _pause_for(self, wait: Awaitable[None]) -> None:
+        """Heartbeats go unread meanwhile, so the time does not count as the peer's silence."""
+        self._is_paused = True
+        await wait
+        self._is_paused = False
+
+    def _deliver(self, frame: Frame, on_frame: FrameHandler) -> Awaitable[None] | None:
         if isinstance(frame.message, Heartbeat):
-            return
+            return None
         self._idle_ticks = 0
         match frame.message:
             case Ping(nonce):
@@ -111,12 +128,16 @@ class Link:
                 self.parted = True
                 self._end(reason)
             case _ if self.ended is None:
-                on_frame(frame)
+                return on_frame(frame)
+        return None
 
     def _flush(self) -> None:
-        data, self._outbox = b"".join(self._outbox), []
-        if data and not self._writer.is_closing():
-            self._writer.write(data)
+        buffers, self._outbox = self._outbox, []
+        if buffers and not self._writer.is_closing():
+            if max(map(len, buffers)) < _JOINED_BYTES:
+                self._writer.write(b"".join(buffers))
+            else:
+                self._writer.writelines(buffers)  # uvloop sends them without a copy
             self._quiet_ticks = 0
             if self._writer.transport.get_write_buffer_size() > self._max_unsent:
                 self._end("it does not read what it is sent")
@@ -133,7 +154,7 @@ class Link:
         # Silence is counted in our own ticks, so the time that this process was suspended is not held against the peer.
         while self._silent_ticks * TICK_SECONDS <= self._patience:
             await asyncio.sleep(TICK_SECONDS)
-            self._silent_ticks += 1
+            self._silent_ticks += not self._is_paused
             self._quiet_ticks += 1
             self._idle_ticks += 1
             if self._idle_ticks * TICK_SECONDS > self.max_idle:

@@ -53,7 +53,8 @@ class Adapters:
     def place(self, span: Blocks) -> None:
         self._hosted = {digest: lora.within(span) for digest, lora in self._whole.items()}
 
-    def take(self, peer: str, lend: Lend, tensors: Mapping[str, RawTensor], make_room: Callable[[], None]) -> None:
+    def verify(self, lend: Lend, tensors: Mapping[str, RawTensor]) -> tuple[str, Lora]:
+        """Checks and hashes a lent adapter. It reads every weight and changes no state, so it runs in a thread."""
         if "weights" not in tensors:
             raise InvalidRequestError("An adapter has no weights")
         lora = Lora(lend.layers, decode(tensors["weights"]))
@@ -61,7 +62,12 @@ class Adapters:
         if (size := lora.weights.nbytes) > self._room // 2:
             raise InvalidRequestError(f"The adapter has {size >> 20} MiB, and this server takes {self._room >> 21}")
         lora.check(self._model_layers)
-        if (key := (peer, lora.digest)) in self._lent:
+        return lora.digest, lora
+
+    def take(self, peer: str, digest: str, lora: Lora, make_room: Callable[[], None]) -> None:
+        """Caches a verified adapter. If there is no room, it calls `make_room`, and then evicts unused adapters."""
+        size = lora.weights.nbytes
+        if (key := (peer, digest)) in self._lent:
             return
         if not self._has_room(peer, size):
             make_room()

@@ -31,10 +31,15 @@ class ComputeThread:
 
 
 def _do(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:
-    settle: Callable[[Any], None]
     try:
-        settle, outcome = future.set_result, work()
+        result = work()
     except Exception as error:
-        settle, outcome = future.set_exception, error
+        _settle(future, future.set_exception, error)
+        del future  # the error's traceback holds this frame, and a cycle would keep the work's tensors alive
+    else:
+        _settle(future, future.set_result, result)
+
+
+def _settle(future: asyncio.Future[Any], setter: Callable[[Any], None], outcome: Any) -> None:
     with suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else settle(outcome))
+        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else setter(outcome))

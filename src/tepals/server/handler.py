@@ -3,14 +3,14 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
 from transformers import PreTrainedConfig
 
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import Frame
+from tepals.core.frames import Frame, RawTensor
 from tepals.core.messages import Close, Fault, Lend, Open, Opening, Pass, Refusal, RefusedError, SessionMessage
 from tepals.core.scheduler import Scheduler
 from tepals.model.lora.lora import Lora
@@ -38,15 +38,18 @@ class Handler:
     ) -> None:
         capped = rules.max_memory is not None
         queued = limits.CAPPED_QUEUED_BYTES if capped else limits.MAX_TOTAL_QUEUED_BYTES
-        backlog = Backlog(min(limits.MAX_QUEUED_BYTES, queued // 2), queued)
+        self._backlog = Backlog(min(limits.MAX_QUEUED_BYTES, queued // 2), queued)
         self.changed = asyncio.Event()  # there may be work for the worker
         self.unavailable: str | None = "it is still loading"  # why new work is refused, if it is
-        self.sessions = Sessions(scheduler, config, neighbours, rules, backlog, self.changed)
-        self.training = TrainingQueue(backlog, self.changed, rules)
+        self.sessions = Sessions(scheduler, config, neighbours, rules, self._backlog, self.changed)
+        self.training = TrainingQueue(self._backlog, self.changed, rules)
         self._adapters = Adapters(config, hosted, limits.CAPPED_LENT_BYTES if capped else limits.MAX_LENT_BYTES)
-        self._model, self._span = model, Blocks(0, 0)
+        self._verifying = asyncio.Lock()  # one adapter at a time, to bound the cores and memory that hashing takes
+        self._model = model
+        self._span = Blocks(0, 0)
         self._links: set[Link] = set()
-        self._max_arriving, self._step_timeout = queued, rules.step_timeout
+        self._max_arriving = queued
+        self._step_timeout = rules.step_timeout
 
     @property
     def tokens_served(self) -> int:
@@ -98,30 +101,45 @@ class Handler:
             worst = max(self._links, key=lambda link: (arriving[link.peer], link.arriving_bytes))
             worst.close(f"the server has room for {self._max_arriving >> 20} MiB of frames that are on their way")
 
-    def _on_frame(self, link: Link, frame: Frame) -> None:
+    def _on_frame(self, link: Link, frame: Frame) -> Awaitable[None] | None:
         if not isinstance(message := frame.message, SessionMessage):
-            return
+            return None
         try:
             match message:
                 case Lend():
-                    self._adapters.take(link.peer, message, frame.tensors, self._let_adapters_go)
+                    return self._take_adapter(link, message, frame.tensors)
                 case Open():
                     self._check_served(message)
                     self.sessions.open(link, message, self._adapters.find(link.peer, message.adapter))
                 case Pass():
                     self._check_served(message)
                     lora = self._adapters.find(link.peer, message.adapter)
-                    self.training.submit(
-                        link, message, frame.tensors, lora, not self._adapters.is_hosted(message.adapter)
-                    )
+                    learns = not self._adapters.is_hosted(message.adapter)
+                    self.training.submit(link, message, frame.tensors, lora, learns)
                 case _:
                     if isinstance(message, Close):
                         self.training.drop(link, message.session)
                     self.sessions.on_message(link, message, frame.tensors)
-        except RefusedError as refusal:
-            link.send(Refusal(message.session, refusal.fault, refusal.reason))
-        except InvalidRequestError as error:
-            link.send(Refusal(message.session, Fault.INVALID, str(error)))
+        except (RefusedError, InvalidRequestError) as error:
+            link.send(_refusal(message, error))
+        return None
+
+    async def _take_adapter(self, link: Link, lend: Lend, tensors: Mapping[str, RawTensor]) -> None:
+        """Verifies a lent adapter off the event loop. Its link waits, so the request that follows will find it.
+
+        This avoids the compute thread, where a long pass would hold up every session on the link.
+        """
+        nbytes = sum(len(tensor.data) for tensor in tensors.values())
+        try:
+            self._backlog.add(link.peer, nbytes)
+            try:
+                async with self._verifying:
+                    digest, lora = await asyncio.to_thread(self._adapters.verify, lend, tensors)
+            finally:
+                self._backlog.remove(link.peer, nbytes)
+            self._adapters.take(link.peer, digest, lora, self._let_adapters_go)
+        except (RefusedError, InvalidRequestError) as error:
+            link.send(_refusal(lend, error))
 
     def _let_adapters_go(self) -> None:
         """What is kept only in case it is wanted again must not keep a new adapter out."""
@@ -133,3 +151,7 @@ class Handler:
             raise RefusedError(Fault.FAILED, self.unavailable)
         if request.model != self._model or not self._span.holds(Blocks(request.start, request.end)):
             raise RefusedError(Fault.FAILED, f"it holds blocks {self._span} of model {self._model}")
+
+
+def _refusal(request: SessionMessage, error: RefusedError | InvalidRequestError) -> Refusal:
+    return Refusal(request.session, error.fault if isinstance(error, RefusedError) else Fault.INVALID, str(error))

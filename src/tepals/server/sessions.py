@@ -54,7 +54,20 @@ class StepJob(Job):
     arrived_at: float
     forwarded: dict[str, RawTensor]  # the input tensors that go on to the next hop unchanged
     compression: str | None  # of the input, and so of the output
-    outputs: list[torch.Tensor] = field(default_factory=list)  # of each chunk so far
+    chunks: dict[int, torch.Tensor] = field(default_factory=dict)  # outputs by offset, so a rerun replaces its own
+    overflowed: bool = False
+    output: dict[str, RawTensor] = field(default_factory=dict)  # ready to send, after the last chunk
+
+    def collect(self, chunk: torch.Tensor) -> None:
+        """On the compute thread: checks and keeps the output of the scheduled chunk. After the last, encodes them."""
+        self.overflowed = not is_finite(chunk)
+        self.chunks[self.computed] = chunk
+        if self.overflowed or self.computed + self.scheduled < self.length:
+            return
+        hidden = torch.cat(list(self.chunks.values()), 1) if self.computed else chunk
+        if not self.step.onward and (keep := self.step.keep) is not None and keep < self.length:
+            hidden = hidden[:, self.length - keep :]
+        self.output = compress(hidden, self.compression)
 
 
 @dataclass(eq=False)
@@ -173,14 +186,14 @@ class Sessions:
                 state.link.send(Queued(session.key))
         return {job: self._segment(job) for job in output.jobs}
 
-    def record(self, job: StepJob, output: torch.Tensor) -> None:
+    def record(self, job: StepJob) -> None:
         """Notes that a pass has run a job's chunk. If that was the last, sends the output."""
         if (state := self._states.get(job.session)) is None:
             return
-        if not is_finite(output):
-            self.refuse(job.session, Fault.OVERFLOW, f"the hidden states overflowed, on their way as {output.dtype}")
+        if job.overflowed:
+            dtype = job.inputs.hidden.dtype
+            self.refuse(job.session, Fault.OVERFLOW, f"the hidden states overflowed, on their way as {dtype}")
             return
-        job.outputs.append(output)
         self.tokens_served += job.rows * job.scheduled
         if not self.scheduler.record(job, time.monotonic()):
             return
@@ -189,15 +202,12 @@ class Sessions:
             self._send_output(state, job)
 
     def _send_output(self, state: _SessionState, job: StepJob) -> None:
-        step, hidden = job.step, torch.cat(job.outputs, 1) if len(job.outputs) > 1 else job.outputs[0]
-        if not step.onward and step.keep is not None and step.keep < hidden.shape[1]:
-            hidden = hidden[:, hidden.shape[1] - step.keep :]
-        states = compress(hidden, job.compression)
+        step = job.step
         if step.onward:
             target = step.onward[0]
             onward = Step(target.session, target.number, step.position, step.order, step.onward[1:], step.keep)
-            self._neighbours.forward(target.peer, onward, states | job.forwarded)
-        state.link.send(Output(step.session, step.number), states)
+            self._neighbours.forward(target.peer, onward, job.output | job.forwarded)
+        state.link.send(Output(step.session, step.number), job.output)
 
     def _unqueue(self, state: _SessionState, job: StepJob) -> None:
         self._backlog.remove(state.link.peer, nbytes := job.inputs.nbytes)

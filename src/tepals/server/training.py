@@ -1,7 +1,7 @@
-"""Training passes that wait for the worker. One runs at a time, so memory does not grow with their number.
+"""The queue of training passes. One runs at a time, so memory does not grow with their number.
 
-A backward pass brings all that it needs. But if the room allows, the activations of a few forward passes are kept, and
-spare it a third of its work.
+A backward pass is stateless: it brings its inputs, and can recompute the activations. But where memory allows, the
+activations of a few forward passes are kept, which saves the matching backward pass a third of its work.
 """
 
 import asyncio
@@ -32,89 +32,125 @@ _MOST_KEPT = 4
 
 @dataclass(eq=False)
 class TrainingJob:
+    """A training pass at a server, from its arrival until it is answered. Its methods run on the compute thread."""
+
     link: Link
-    key: bytes
+    request: Pass
+    tensors: Mapping[str, RawTensor]  # as they arrived, until they are hashed
     training_pass: TrainingPass
-    gradient: torch.Tensor | None
-    content: bytes  # a hash of all that decides its activations
+    gradient: torch.Tensor | None  # None for a forward pass
     nbytes: int
-    lent: Lora | None  # while this is held, it counts towards the room for adapters
-    work: Work | None = None  # once it has begun
+    lent: Lora | None  # this reference keeps the adapter counted in the server's room for adapters
+    digest: bytes | None = None  # of all that decides its activations, once it is prepared
+    work: Work | None = None  # once it has started
     graph_bytes: int = 0  # of the activations that it is to keep
+
+    def prepare(self) -> None:
+        """Checks the gradient's values, and hashes the inputs, by which a backward pass finds its forward pass."""
+        if self.gradient is not None and not is_finite(self.gradient):
+            raise _bad_gradient(self.training_pass.inputs)
+        request = self.request
+        settings = request.start, request.end, request.adapter, request.dropout, request.seed
+        digest = hashlib.sha256(repr(settings).encode())
+        for name in sorted(self.tensors.keys() - {"gradient"}):
+            dtype, shape, data = self.tensors[name]
+            digest.update(repr((name, dtype, shape)).encode())
+            digest.update(data)
+        self.digest = digest.digest()
+        self.tensors = {}
+
+    def advance(self) -> dict[str, RawTensor] | None:
+        """Runs one block. After the last, returns the results, checked and encoded."""
+        assert self.work is not None
+        try:
+            return next(self.work)
+        except StopIteration as end:
+            results: dict[str, torch.Tensor] = end.value
+        if not all(map(is_finite, results.values())):
+            raise RefusedError(Fault.OVERFLOW, f"a pass overflowed, on its way as {results['hidden'].dtype}")
+        return {name: encode(tensor) for name, tensor in results.items()}
 
 
 class TrainingQueue:
+    """Validates training passes, serves peers round-robin, and decides which activations to keep."""
+
     def __init__(self, backlog: Backlog, changed: asyncio.Event, rules: ServerConfig) -> None:
-        self._backlog, self._changed, self._rules = backlog, changed, rules
-        self._lines: dict[str, deque[TrainingJob]] = {}  # by peer; they take turns
-        self._kept: list[TrainingJob] = []  # forward passes that are done, oldest first
         self.tokens_served = 0
+        self._backlog = backlog
+        self._changed = changed
+        self._rules = rules
+        self._queues: dict[str, deque[TrainingJob]] = {}  # by peer; the first is served next
+        self._kept: list[TrainingJob] = []  # finished forward passes with their activations, oldest first
 
     def admit(self, span: Span) -> None:
-        self._span, self._size, self._reserve = span, TrainingSize.of(span.config), training_reserve(span.config)
+        self._span = span
+        self._size = TrainingSize.of(span.config)
+        self._reserve = training_reserve(span.config)
 
     def submit(
         self, link: Link, request: Pass, tensors: Mapping[str, RawTensor], lora: Lora | None, learns: bool
     ) -> None:
-        if len(self._lines.get(link.peer, ())) >= limits.MAX_PASSES_PER_PEER:
+        """Validates and queues a training pass. `learns` says whether the adapter's gradient is wanted."""
+        if len(self._queues.get(link.peer, ())) >= limits.MAX_PASSES_PER_PEER:
             raise RefusedError(Fault.BUSY, f"a peer may have {limits.MAX_PASSES_PER_PEER} passes waiting")
-        blocks, inputs = Blocks(request.start, request.end), Inputs.decode(tensors)
+        blocks = Blocks(request.start, request.end)
+        inputs = Inputs.decode(tensors)
         inputs.check(self._span.config, blocks, 0)
         if not 0 < inputs.length <= (self._rules.inference_max_length or inputs.length):
             raise InvalidRequestError(f"This server takes no sequence of {inputs.length} tokens")
         self._check_room(inputs, blocks)
-        gradient, seeded = None, lora and replace(lora, dropout=request.dropout, seed=request.seed)
+        gradient = None
+        seeded = lora and replace(lora, dropout=request.dropout, seed=request.seed)
         if "gradient" in tensors:
             gradient = decode(tensors["gradient"])
-            if gradient.shape != inputs.hidden.shape or not gradient.is_floating_point() or not is_finite(gradient):
-                raise InvalidRequestError(f"The gradient must be finite floats of shape {list(inputs.hidden.shape)}")
+            if gradient.shape != inputs.hidden.shape or not gradient.is_floating_point():
+                raise _bad_gradient(inputs)
         self._backlog.add(link.peer, nbytes := sum(len(tensor.data) for tensor in tensors.values()))
         training_pass = TrainingPass(self._span, inputs, seeded, blocks, learns)
-        job = TrainingJob(link, request.session, training_pass, gradient, _content(request, tensors), nbytes, lora)
-        self._lines.setdefault(link.peer, deque()).append(job)
+        job = TrainingJob(link, request, tensors, training_pass, gradient, nbytes, lora)
+        self._queues.setdefault(link.peer, deque()).append(job)
         self._changed.set()
 
     def current(self) -> TrainingJob | None:
-        return next((line[0] for line in self._lines.values()), None)
+        return next((queue[0] for queue in self._queues.values()), None)
 
-    def work_of(self, job: TrainingJob) -> Work:
-        job.work = job.work or self._begin(job)
-        return job.work
+    def start(self, job: TrainingJob) -> None:
+        """Gives a prepared job its work, unless it has started already."""
+        job.work = job.work or self._plan(job)
 
-    def finish(self, job: TrainingJob, results: Mapping[str, torch.Tensor]) -> None:
-        if not all(map(is_finite, results.values())):
-            self.refuse(job, Fault.OVERFLOW, f"a pass overflowed, on its way as {results['hidden'].dtype}")
-        elif self._remove(job):
+    def finish(self, job: TrainingJob, results: Mapping[str, RawTensor]) -> None:
+        if self._remove(job):
             self.tokens_served += job.training_pass.inputs.rows * job.training_pass.inputs.length
             if job.graph_bytes:
                 self._kept.append(job)
-            job.link.send(Output(job.key, 0), {name: encode(tensor) for name, tensor in results.items()})
+            job.link.send(Output(job.request.session, 0), results)
 
     def refuse(self, job: TrainingJob, fault: Fault, reason: str) -> None:
         if self._remove(job):
-            job.link.send(Refusal(job.key, fault, reason))
+            job.link.send(Refusal(job.request.session, fault, reason))
 
     def forget_kept(self) -> None:
         self._kept.clear()
 
     def refuse_all(self, fault: Fault, reason: str) -> None:
         self.forget_kept()
-        for job in [job for line in self._lines.values() for job in line]:
+        for job in [job for queue in self._queues.values() for job in queue]:
             self.refuse(job, fault, reason)
 
     def drop(self, link: Link, key: bytes | None = None) -> None:
-        """Forgets one of a link's passes, or all of them."""
+        """Withdraws one of a link's training passes, or all of them."""
         if key is None:
             self._kept = [kept for kept in self._kept if kept.link is not link]
-        for job in list(self._lines.get(link.peer, ())):
-            if job.link is link and key in (None, job.key):
+        for job in list(self._queues.get(link.peer, ())):
+            if job.link is link and key in (None, job.request.session):
                 self._remove(job)
 
-    def _begin(self, job: TrainingJob) -> Work:
+    def _plan(self, job: TrainingJob) -> Work:
+        """Resumes a kept forward pass if one matches, or else makes room for as many blocks' activations as fit."""
         training_pass, gradient = job.training_pass, job.gradient
         shape = training_pass.inputs.rows, training_pass.inputs.length, len(training_pass.blocks)
         for kept in self._kept:
-            if gradient is not None and (kept.link, kept.content) == (job.link, job.content):
+            if gradient is not None and (kept.link, kept.digest) == (job.link, job.digest):
                 self._kept.remove(kept)
                 return kept.training_pass.backward(gradient, 0)
         del self._kept[: max(0, len(self._kept) + (gradient is None) - _MOST_KEPT)]
@@ -131,7 +167,7 @@ class TrainingQueue:
         return self._reserve - sum(kept.graph_bytes for kept in self._kept)
 
     def _check_room(self, inputs: Inputs, blocks: Blocks) -> None:
-        """More than the reserve is taken only for a pass that needs it, and never under a cap."""
+        """Refuses a training pass that does not fit. It may exceed the reserve only if there is no `--max_memory`."""
         shape = inputs.rows, inputs.length, len(blocks)
         if self._size.least(*shape) <= self._reserve:
             return
@@ -143,21 +179,16 @@ class TrainingQueue:
             )
 
     def _remove(self, job: TrainingJob) -> bool:
-        if job not in (line := self._lines.get(peer := job.link.peer, deque())):
+        if job not in (queue := self._queues.get(peer := job.link.peer, deque())):
             return False
-        if job is line[0]:
-            self._lines[peer] = self._lines.pop(peer)  # to the back
-        line.remove(job)
-        if not line:
-            del self._lines[peer]
+        if job is queue[0]:
+            self._queues[peer] = self._queues.pop(peer)  # to the back
+        queue.remove(job)
+        if not queue:
+            del self._queues[peer]
         self._backlog.remove(peer, job.nbytes)
         return True
 
 
-def _content(request: Pass, tensors: Mapping[str, RawTensor]) -> bytes:
-    content = hashlib.sha256(
-        repr((request.start, request.end, request.adapter, request.dropout, request.seed)).encode()
-    )
-    for name in sorted(tensors.keys() - {"gradient"}):
-        content.update(repr((name, *tensors[name][:2])).encode() + tensors[name].data)
-    return content.digest()
+def _bad_gradient(inputs: Inputs) -> RefusedError:
+    return RefusedError(Fault.INVALID, f"The gradient must be finite floats of shape {list(inputs.hidden.shape)}")

@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-import torch
-
+from tepals.core.blocks import Blocks
 from tepals.core.errors import ForgottenError
-from tepals.core.messages import Fault
+from tepals.core.messages import Fault, RefusedError
 from tepals.model.attention.batch import Segment
 from tepals.model.span import Span
 from tepals.server.compute import ComputeThread
@@ -82,20 +81,20 @@ class Worker:
                 self._queue_seconds = 0.0
 
     async def _train(self, job: TrainingJob) -> None:
-        work = self._handler.training.work_of(job)
-
-        def advance() -> dict[str, torch.Tensor] | None:
-            try:
-                return next(work)
-            except StopIteration as end:
-                return dict(end.value)
-
+        """Does one piece of a training pass: first its preparation, and after that a block."""
+        training = self._handler.training
         try:
-            if (results := await self._watched(advance)) is not None:
-                self._handler.training.finish(job, results)
+            if job.digest is None:
+                await self._watched(job.prepare)
+                return
+            training.start(job)
+            if (results := await self._watched(job.advance)) is not None:
+                training.finish(job, results)
+        except RefusedError as refusal:
+            training.refuse(job, refusal.fault, refusal.reason)
         except Exception as error:
             logger.error("A training pass failed", exc_info=error)
-            self._handler.training.refuse(job, Fault.FAILED, f"a pass raised {type(error).__name__}")
+            training.refuse(job, Fault.FAILED, f"a pass raised {type(error).__name__}")
 
     async def _run_pass(self, batch: Mapping[StepJob, Segment]) -> None:
         """Runs a batch, and records its outputs. If it raises, only the job that caused that fails."""
@@ -104,7 +103,7 @@ class Worker:
             return
         session = next(iter(batch)).session
         try:
-            outputs = await self._watched(lambda: self._span.run(list(batch.values()), session.blocks))
+            await self._watched(lambda: self._forward(batch, session.blocks))
         except ForgottenError as error:
             self._sessions.refuse(session, Fault.EVICTED, str(error))
         except Exception as error:
@@ -114,8 +113,13 @@ class Worker:
                 logger.error("A step failed, and its session was ended", exc_info=error)
                 self._sessions.refuse(session, Fault.FAILED, f"a step raised {type(error).__name__}")
         else:
-            for job, output in zip(batch, outputs, strict=True):
-                self._sessions.record(job, output)
+            for job in batch:
+                self._sessions.record(job)
+
+    def _forward(self, batch: Mapping[StepJob, Segment], blocks: Blocks) -> None:
+        """The part of a pass that runs on the compute thread."""
+        for job, output in zip(batch, self._span.run(list(batch.values()), blocks), strict=True):
+            job.collect(output)
 
     async def _run_apart(self, batch: Mapping[StepJob, Segment]) -> None:
         for job, segment in batch.items():
