@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import multiprocessing
-import os
 import sys
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
 import torch.multiprocessing
 from multiaddr import Multiaddr
 from multiaddr.exceptions import Error as MultiaddrError
@@ -131,9 +131,7 @@ class _P2P(P2P):  # type: ignore[misc]
             # It starts two relay services, and the last to register wins. With one thread that is the one that obeys
             # our limits; with more, it is usually one that cuts each connection at 128 KiB.
             command = ["env", "GOMAXPROCS=1", *command]
-        try:
-            os.close(os.open("/dev/tty", os.O_RDONLY))
-        except OSError:
+        if psutil.Process().terminal() is None:
             return command
         # A terminal sends Ctrl-C to a whole process group, and a server needs its daemon to drain.
         return [sys.executable, "-IS", "-c", _IN_OWN_GROUP, *command]
