@@ -50,7 +50,7 @@ def test_spread_routes_follow_throughput():
     assert 700 < chosen["fast"] < 800
 
 
-def test_a_boast_draws_only_so_much_training():
+def test_an_overstated_speed_draws_only_so_much_training():
     servers = [Candidate("liar", 0, 5, 1e-9, 0.0), *(Candidate(name, 0, 5, 0.01, 0.0) for name in "abcdefgh")]
     assert Counter(spread_route(servers, WHOLE, Random(seed))[0].peer_id for seed in range(1000))["liar"] < 550
 
@@ -66,7 +66,7 @@ def test_in_a_large_swarm_a_route_is_nearly_the_best_and_finds_a_lone_slow_holde
     assert quick < 1.15 * best
 
 
-def test_gaps_and_splits():
+def test_blocks_split_evenly_and_report_their_gaps():
     assert Blocks(2, 10).gaps([Blocks(0, 3), Blocks(5, 7), Blocks(6, 7), Blocks(12, 14)]) == [
         Blocks(3, 5),
         Blocks(7, 10),

@@ -12,14 +12,14 @@ def test_lookup_follows_the_longest_match_through_its_own_drafts():
     assert [lookup.propose(drafts) for drafts in ([], [3], [3, 4], [5])] == [(2, 3), (2, 4), (4, 9), None]
 
 
-def test_far_away_drafts_follow_in_windows_of_their_own_and_nearby_they_must_pay_for_the_wait():
+def test_drafts_are_pipelined_at_high_latency_and_must_pay_for_their_wait_at_low_latency():
     far, near = pace(0.2, 0.03), pace(0.001, 0.03)
     assert far.follows_with(0.5, 0.012, True) and not far.holds_up_for([0.9], 0, 0.012)
     assert near.holds_up_for([0.9], 0, 0.005) and not near.follows_with(0.9, 0.005, True)
     assert not near.holds_up_for([0.9], 0, 0.025) and not near.holds_up_for([0.15], 0, 0)
 
 
-def test_load_shrinks_the_window():
+def test_load_shrinks_the_draft_window():
     assert pace(0.2, 0.03).follows_with(0.3, 0, True) and not pace(0.2, 0.15).follows_with(0.3, 0, True)
 
 

@@ -54,7 +54,7 @@ def test_a_measurement_is_kept_until_it_is_asked_for_again_and_the_uplink_is_pro
     wait_until(lambda: record_of(remote, fresh).network_throughput > 0, "the uplink to be announced")
 
 
-@pytest.mark.parametrize(("count", "length"), [(4, 2), (3, 3)], ids=["even", "w10 uneven"])
+@pytest.mark.parametrize(("count", "length"), [(4, 2), (3, 3)], ids=["even", "uneven"])
 def test_servers_that_start_together_cover_the_model(swarm, llama, local, count, length):
     servers = swarm.serve(llama, *[None] * count, flags=["--num_blocks", length])
     assert Blocks(0, 8).gaps(map(span_of, servers)) == []

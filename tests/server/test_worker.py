@@ -51,7 +51,7 @@ async def serving(span):
     """Yields a function that connects a peer, and returns its link and a queue of the replies."""
     scheduler = Scheduler(PageAllocator(64), CONFIG.prefill_tokens, 1000)
     handler = Handler(scheduler, span.config, "model", {}, None, CONFIG)
-    handler.admit(span)
+    handler.attach(span)
     compute = ComputeThread()
     compute.start()
     tasks = [asyncio.create_task(Worker(span, handler, compute, PATIENCE).run())]

@@ -1,1 +1,1 @@
-"""Decisions only: no tensors, no I/O. Time and randomness are arguments."""
+"""The protocol's types and the swarm's algorithms. It has no tensors or I/O, and time and randomness are arguments."""

@@ -1,39 +1,39 @@
-"""When to repeat a server's work, and when two results differ by more than their precisions explain."""
+"""The statistics of audits: when to repeat a server's work, and when results differ by more than rounding explains."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from random import Random
 
-# How far a token's output may lie from the exact one, as a share of the larger of its norms before and after the
+# The allowed distance of a token's output from the exact one, relative to the larger of its norms before and after the
 # span. benchmarks/audits.py measures the distances for each pair; these are at least twice the usual ones.
 TOLERANCES = {"float64": 0.0, "float32": 5e-4, "float16": 0.01, "bfloat16": 0.04, "int8": 0.12, "nf4": 0.6}
 
 _MOST_EVIDENCE_A_TOKEN, _ENOUGH_EVIDENCE = 2.0, 6.0
-# Rounding can strike a single token unusually hard, or send it to another expert, but no further than this.
+# Limits on one token's distance: an unlucky rounding error (in tolerances), and being routed to another MoE expert.
 _ROUNDING_FACTOR, _OTHER_EXPERT = 4.0, 1.0
 
 
 def tolerance(precisions: Iterable[str]) -> float:
-    """For a result that has been through all of these. One from a later release is taken to be the coarsest."""
+    """The allowed distance of a result computed in all these precisions. An unknown one counts as the coarsest."""
     return sum(TOLERANCES[name] for name in {name if name in TOLERANCES else "nf4" for name in precisions})
 
 
 def sessions_until_first_audit(rate: float, rng: Random) -> float:
-    """As if the gaps had begun long ago, so that a client's first session is as likely to be audited as any."""
+    """Draws the wait for a client's first audit, such that its first session is as likely to be audited as any."""
     return rng.triangular(0, 2 / rate - 1, 0)
 
 
 def sessions_until_audit(rate: float, rng: Random) -> float:
-    """The gaps average 1 / rate and cannot be foreseen, but none is more than twice that."""
+    """Draws the gap between audits. It averages 1 / rate and cannot be foreseen, but is never over twice that."""
     return 1 + rng.uniform(0, 2 / rate - 2)
 
 
 @dataclass
 class Tally:
-    """Evidence that two servers disagree. It grows with each token out of tolerance, and shrinks with the rest."""
+    """A CUSUM test of whether two servers disagree. Tokens out of tolerance add evidence, and the rest remove it."""
 
     tolerance: float
-    limit: float  # one token past this is enough
+    limit: float  # a single token at a greater distance proves disagreement
     evidence: float = 0.0
     since: int | None = None  # the position at which the evidence began
 
@@ -53,6 +53,7 @@ class Tally:
 
     @classmethod
     def between(cls, ours: Iterable[str], theirs: Iterable[str], has_experts: bool) -> "Tally":
+        """A tally for two servers that compute in these precisions."""
         total = tolerance(ours) + tolerance(theirs)
         limit = total if total <= 2 * TOLERANCES["float32"] else _ROUNDING_FACTOR * total
         return cls(total, max(limit, _OTHER_EXPERT) if has_experts else limit)

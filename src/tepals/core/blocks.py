@@ -30,7 +30,7 @@ class Blocks:
         return self.start < other.end and other.start < self.end
 
     def split(self, parts: int) -> list["Blocks"]:
-        """Up to `parts` ranges of nearly equal length."""
+        """Splits it into up to `parts` ranges of nearly equal length."""
         edges = sorted({self.start + len(self) * part // parts for part in range(parts + 1)})
         return [Blocks(start, end) for start, end in pairwise(edges)]
 

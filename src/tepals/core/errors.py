@@ -26,7 +26,7 @@ class ProtocolError(TepalsError):
 
 
 class ForgottenError(TepalsError):
-    """A server's cache cannot go back as far as a step asks. The client replays the session."""
+    """A server's cache cannot be rewound to a step's position. The client replays the session."""
 
 
 class ServerError(TepalsError, RuntimeError):

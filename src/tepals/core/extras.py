@@ -1,4 +1,4 @@
-"""Imports the libraries that only some users need."""
+"""Imports optional dependencies."""
 
 from importlib import import_module
 from typing import Any
@@ -8,6 +8,7 @@ from tepals.core.sanitize import one_line
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Imports a module, or raises with the command that installs its `extra`."""
     try:
         return import_module(module)
     except ImportError as error:

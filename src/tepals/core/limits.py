@@ -24,7 +24,7 @@ MAX_RANK = 256
 MAX_LORA_LAYERS = 2048  # adapted matrices in one span
 MAX_LENT_BYTES = 1 << 30  # of all clients' adapters at a server
 CAPPED_LENT_BYTES = 32 << 20  # the same, on a server that has a memory cap
-IDLE_ADAPTERS_PER_PEER = 4  # kept though nothing uses them
+IDLE_ADAPTERS_PER_PEER = 4  # lent adapters that stay cached while nothing uses them
 
 MAX_RECORD_BYTES = 4096  # with its key and signature; an RSA identity takes 600 of them
 MAX_RECORD_SECONDS = 3600.0

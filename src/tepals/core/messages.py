@@ -1,4 +1,4 @@
-"""What peers say to each other. docs/protocol.md tells the whole conversation."""
+"""The wire protocol's messages. docs/protocol.md describes how they are exchanged."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -16,7 +16,7 @@ Digest = Annotated[str, Meta(max_length=32)]  # names an adapter by its content;
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
-    """Unknown fields are ignored, so a later release may add any that has a default."""
+    """The base of all messages. Unknown fields are ignored, so a later release may add any that has a default."""
 
 
 class Heartbeat(Message, frozen=True):
@@ -38,7 +38,7 @@ class Pong(Message, frozen=True):
 
 
 class SessionMessage(Message, frozen=True):
-    """The key is random and belongs to one hop. Whoever knows it may feed that hop."""
+    """A message about one hop of a session. Its key is random, and whoever knows it may send that hop steps."""
 
     session: SessionKey
 
@@ -73,7 +73,7 @@ class Opening(SessionMessage, frozen=True):
 
 
 class Open(Opening, frozen=True):
-    """Starts a session. The earlier it was `born`, the better its claim to pages."""
+    """Starts a session. The earlier it was `born`, the higher its priority for KV-cache pages."""
 
     born: Finite
     adapter: Digest = ""
@@ -81,7 +81,7 @@ class Open(Opening, frozen=True):
 
 
 class Pass(Opening, frozen=True):
-    """Runs whole sequences, and keeps nothing. With a `gradient` tensor, it is answered by those of the inputs."""
+    """A training pass over whole sequences, with no KV cache. Given a `gradient`, it returns the inputs' gradients."""
 
     adapter: Digest = ""
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # of the adapter's inputs
@@ -103,17 +103,17 @@ class Step(SessionMessage, frozen=True):
     position: Count
     order: Annotated[tuple[Count, ...], Meta(max_length=MAX_ROWS)] | None = None
     onward: Annotated[tuple[Target, ...], Meta(max_length=MAX_HOPS)] = ()
-    keep: Count | None = None  # the hop with none `onward` sends back only this many positions, the last ones
+    keep: Count | None = None  # the last hop, which has no `onward`, returns only this many final positions
 
 
 class Cancel(SessionMessage, frozen=True):
-    """No step before `number` is wanted any more."""
+    """Cancels every step before `number`."""
 
     number: Count
 
 
 class Output(SessionMessage, frozen=True):
-    """A step's or a pass's result, in the `hidden` tensor."""
+    """A step's or a training pass's result, in the `hidden` tensor."""
 
     number: Count
 
@@ -125,7 +125,7 @@ class Check(SessionMessage, frozen=True):
 
 
 class Missed(SessionMessage, frozen=True):
-    """Answers a check: it has not."""
+    """Answers a `Check`: the step has not arrived."""
 
     number: Count
 
@@ -143,10 +143,12 @@ class Close(SessionMessage, frozen=True):
 
 
 class Park(SessionMessage, frozen=True):
-    """Ends a session, and keeps its pages as a source for later ones, until anyone needs them."""
+    """Ends a session, and keeps its pages as a cached prefix for later ones, until another session needs the room."""
 
 
 class Fault(StrEnum):
+    """Why a server refused a request, which decides how the client recovers."""
+
     INVALID = "invalid"
     OVERFLOW = "overflow"
     EVICTED = "evicted"
@@ -156,7 +158,7 @@ class Fault(StrEnum):
 
     @classmethod
     def parse(cls, name: str) -> "Fault":
-        """A fault from a later release counts as a failure."""
+        """The fault of that name. One from a later release counts as `FAILED`."""
         return cls.__members__.get(name.upper(), cls.FAILED)
 
 

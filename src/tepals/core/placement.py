@@ -1,4 +1,4 @@
-"""Where a server helps most: lift the weakest block first, then the next weakest.
+"""Block placement: a server takes the span that most raises the lowest block's throughput, then the next lowest.
 
 Every server works from the same records with no randomness, so they agree on who goes where without talking.
 """
@@ -14,7 +14,8 @@ from tepals.core.records import CHOOSING, JOINING, ONLINE, ServerRecord
 
 USUAL_QUALITY = 0.75
 _UNITS = 1000  # capacities are whole numbers, so that taking a server away leaves no rounding behind
-_MANY_SERVERS, _EVEN = 4, 0.93
+_MANY_SERVERS = 4  # a block with this many times a server's speed belongs to a large swarm
+_EVEN = 0.93  # of the average capacity; a block below this is worth a move there
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,13 @@ class Placement:
         return next(span for chooser, span in self.choices() if chooser == peer)
 
     def choices(self) -> Iterator[tuple[str, Blocks]]:
-        """The spans of the servers that are choosing. They go in the order of their ids."""
+        """The span for each server that is choosing. They choose in order of id, each seeing the earlier choices."""
         capacity = self._planned
         for record in sorted((each for each in self.records if each.state == CHOOSING), key=lambda each: each.peer):
-            share = self._share(record)
-            span = _best(capacity, self._starts(record), len(record.blocks), share)
+            speed = self._speed(record)
+            span = _best(capacity, self._starts(record), len(record.blocks), speed)
             yield record.peer, span
-            capacity = _added(capacity, span, share)
+            capacity = _added(capacity, span, speed)
 
     def better_span(self, record: ServerRecord, quality: float) -> Blocks | None:
         """Where an online server should move, if a block there has less than `quality` of what the move would give it.
@@ -42,30 +43,31 @@ class Placement:
         In a large swarm no one move gains that much, so there it is enough that the block is well below the average.
         Each move makes the sorted capacities lexicographically greater, so a swarm cannot move for ever.
         """
-        share, now = self._share(record), self._planned
+        speed = self._speed(record)
+        now = self._planned
 
         def is_worth_it(before: int, after: int) -> bool:
-            is_large = _MANY_SERVERS * share <= before and quality > 0
+            is_large = _MANY_SERVERS * speed <= before and quality > 0
             return before < quality * after or (is_large and before < after and before * len(now) < _EVEN * sum(now))
 
-        if not is_worth_it(min(now), min(now) + share) and min(now) >= _MANY_SERVERS * share:
+        if not is_worth_it(min(now), min(now) + speed) and min(now) >= _MANY_SERVERS * speed:
             return None
         # A server serves nothing while it moves, which must not break a model that works.
-        if all(self._online) and not all(_added(self._online, record.blocks, -share)):
+        if all(self._online) and not all(_added(self._online, record.blocks, -speed)):
             return None
-        without = _added(now, record.blocks, -share)
+        without = _added(now, record.blocks, -speed)
         needed = [block for block in record.blocks.indices if not without[block]]
         starts, length = self._starts(record), len(record.blocks)
         best = _best(
-            without, starts[max(0, needed[-1] - length + 1) : needed[0] + 1] if needed else starts, length, share
+            without, starts[max(0, needed[-1] - length + 1) : needed[0] + 1] if needed else starts, length, speed
         )
-        for before, after in zip(sorted(now), sorted(_added(without, best, share)), strict=True):
+        for before, after in zip(sorted(now), sorted(_added(without, best, speed)), strict=True):
             if before != after:
                 return best if is_worth_it(before, after) else None
         return None
 
     def is_first_in_line(self, peer: str, quality: float) -> bool:
-        """Whether no server with a lower id would move too. One move at a time keeps a herd from filling one gap."""
+        """Whether no server with a lower id would move too. One move at a time avoids a thundering herd."""
         rivals = (record for record in self.records if record.peer < peer and record.movable and record.state == ONLINE)
         return not any(self.better_span(record, quality) for record in rivals)
 
@@ -76,7 +78,7 @@ class Placement:
     def _starts(self, record: ServerRecord) -> range:
         return range(self.model_blocks - len(record.blocks) + 1)
 
-    def _share(self, record: ServerRecord) -> int:
+    def _speed(self, record: ServerRecord) -> int:
         """The tokens a second that a server adds to each of its blocks. An unmeasured one counts as typical."""
         return max(1, round(_UNITS * record.span_speed(record.throughput or self._typical_throughput)))
 
@@ -96,19 +98,19 @@ class Placement:
         steps = [0] * (self.model_blocks + 1)
         for record in self.records:
             if record.state in states:
-                steps[record.start] += self._share(record)
-                steps[record.end] -= self._share(record)
+                steps[record.start] += self._speed(record)
+                steps[record.end] -= self._speed(record)
         return list(itertools.accumulate(steps[:-1]))
 
 
-def _best(capacity: Sequence[int], starts: Sequence[int], length: int, share: int) -> Blocks:
-    """Only the spans that hold the most of the weakest blocks need to be compared in full."""
+def _best(capacity: Sequence[int], starts: Sequence[int], length: int, speed: int) -> Blocks:
+    """The span with the best sorted capacities. Only those that hold the most weakest blocks are compared in full."""
     least = min(capacity)
     weakest = [0, *itertools.accumulate(held == least for held in capacity)]
     most = max(weakest[start + length] - weakest[start] for start in starts)
     spans = (Blocks(start, start + length) for start in starts if weakest[start + length] - weakest[start] == most)
-    return max(spans, key=lambda span: sorted(_added(capacity, span, share)))
+    return max(spans, key=lambda span: sorted(_added(capacity, span, speed)))
 
 
-def _added(capacity: Sequence[int], span: Blocks, share: int) -> list[int]:
-    return [*capacity[: span.start], *[held + share for held in capacity[span.start : span.end]], *capacity[span.end :]]
+def _added(capacity: Sequence[int], span: Blocks, speed: int) -> list[int]:
+    return [*capacity[: span.start], *[held + speed for held in capacity[span.start : span.end]], *capacity[span.end :]]

@@ -1,4 +1,4 @@
-"""A limit on how often something may be done."""
+"""A rate limiter over a trailing period of time."""
 
 from collections import deque
 
@@ -11,7 +11,7 @@ class RateLimit:
         self._granted: deque[tuple[float, str]] = deque()
 
     def wait(self, caller: str, now: float) -> float:
-        """0 if the caller may go ahead, which then counts. Otherwise, the seconds until it may."""
+        """Returns 0, and counts the call, if the caller may go ahead. Otherwise returns the seconds until it may."""
         while self._granted and self._granted[0][0] <= now - self._window:
             self._granted.popleft()
         own = [when for when, who in self._granted if who == caller]

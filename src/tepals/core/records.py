@@ -1,4 +1,4 @@
-"""What a server says about itself in the directory."""
+"""The record that each server announces in the DHT."""
 
 import math
 from typing import Annotated
@@ -17,7 +17,7 @@ Address = Annotated[str, Meta(max_length=MAX_RELAY_ADDRESS)]
 
 
 class ServerRecord(Struct, frozen=True, kw_only=True):
-    """Unknown fields are ignored, and only the state `online` is routed to."""
+    """A server's announcement. Unknown fields are ignored, and only the state `online` is routed to."""
 
     peer: PeerId
     issued: Finite  # seconds since the epoch
@@ -65,7 +65,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def is_quantized(self) -> bool:
-        """A precision from a later release counts as such."""
+        """Whether it is quantised. A dtype from a later release counts as quantised."""
         return self.quant_type != "none" or self.dtype not in ("float64", "float32", "float16", "bfloat16")
 
     def span_speed(self, throughput: float) -> float:

@@ -1,4 +1,4 @@
-"""How patient a client is with a step, and how long it holds a failure against a server."""
+"""A client's retries: time-outs and backoff for a step, and bans on servers that fail."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ MAX_BAN_SECONDS = 900.0
 
 
 def doubling(first: float, times: int, ceiling: float) -> float:
+    """Exponential backoff: `first`, doubled that many `times`, up to `ceiling`."""
     return min(first * 2.0 ** min(times, 30), ceiling)
 
 
@@ -28,7 +29,7 @@ class RetryPolicy:
 
 @dataclass
 class Attempts:
-    """The setbacks of one step."""
+    """Counts one step's failures against the retry policy."""
 
     policy: RetryPolicy
     began: float
@@ -40,7 +41,7 @@ class Attempts:
     def count(self, fault: Fault, description: str, now: float) -> None:
         """Notes a lost hop, and raises if it is one too many."""
         self.last_fault = description
-        # Taking turns at a full server is normal, for as long as a step may take.
+        # Preemption at a full server is normal, so it counts as a fault only once the step has timed out.
         if fault in (Fault.EVICTED, Fault.BUSY) and now - self.began < self.policy.request_timeout:
             return
         self.faults += 1
@@ -48,13 +49,15 @@ class Attempts:
             raise ServerError(f"Gave up after {self.faults} attempts (see max_retries). The last: {description}")
 
     def next_pause(self) -> float:
-        """The first retry is immediate."""
+        """The backoff before the next retry, in seconds. The first retry is immediate."""
         self.pauses += 1
         return doubling(self.policy.min_backoff, self.pauses - 2, self.policy.max_backoff) if self.pauses > 1 else 0.0
 
 
 @dataclass(frozen=True)
 class Ban:
+    """A period for which a client avoids a server. It doubles with each failure in a row."""
+
     failures: int = 0
     since: float = 0.0
     until: float = 0.0
@@ -63,5 +66,5 @@ class Ban:
         return Ban(self.failures + 1, now, now + doubling(policy.ban_timeout, self.failures, MAX_BAN_SECONDS))
 
     def holds(self, record_issued: float, now: float) -> bool:
-        """A ban outlasts its time until the server announces itself again, so a dead one is left alone."""
+        """Whether the ban applies. It also lasts until the server announces itself again, so a dead one is left out."""
         return now < self.until or record_issued < self.since

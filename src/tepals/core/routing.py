@@ -15,14 +15,14 @@ from tepals.core.blocks import Blocks
 from tepals.core.records import ServerRecord
 
 HOP_SECONDS = 0.001  # what a hop costs in frames and wake-ups, even on loopback
-TIE = 0.05  # servers whose times differ by less than this share are chosen at random
+TIE = 0.05  # servers whose times differ by less than this fraction are chosen at random
 _LONGEST_QUEUE_SECONDS = 100.0
 _FEW_SERVERS, _HOLDERS_WEIGHED = 48, 4  # in a swarm of more than a few, only each block's best holders are weighed
-_MOST_TIMES_USUAL = 8.0  # a larger claim to speed draws no more training
+_MOST_TIMES_USUAL = 8.0  # caps a server's weight in `draw_span`, against the median, as it may overstate its speed
 
 
 class Candidate(Struct, frozen=True):
-    """A Struct, since thousands are made for one route."""
+    """A server's costs, as routing sees them. It is a Struct for speed, since thousands are made for one route."""
 
     peer: str
     start: int
@@ -73,6 +73,7 @@ def fastest_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) 
 
 
 def _shortlist(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[Candidate]:
+    """The servers that are among the few cheapest holders of some block."""
     first, last, draw = blocks.start, blocks.end, rng.random
 
     def seconds_a_block(server: Candidate) -> float:
@@ -80,7 +81,8 @@ def _shortlist(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> 
         fixed = HOP_SECONDS + server.wait_seconds + server.rtt / 2
         return (server.block_seconds + fixed / length) * (1 + TIE * draw()) if length > 0 else math.inf
 
-    chosen, lacking = [], [(1 << last) - (1 << first)] * _HOLDERS_WEIGHED  # as bits: blocks with under 1, 2, … holders
+    chosen = []
+    lacking = [(1 << last) - (1 << first)] * _HOLDERS_WEIGHED  # bit sets of the blocks with under 1, 2, … holders
     for server in sorted(candidates, key=seconds_a_block):
         if lacking[-1] & (held := (1 << server.end) - (1 << server.start)):
             chosen.append(server)
@@ -91,7 +93,7 @@ def _shortlist(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> 
 
 
 def best_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:
-    """By dynamic programming over boundaries, with every candidate."""
+    """The route with the shortest step among all the candidates, by dynamic programming over span boundaries."""
     noise = {server.peer: 1 + TIE * rng.random() for server in candidates}
     links_into: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for server in candidates:
@@ -116,7 +118,8 @@ def best_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> 
             )
         paths = extended
 
-    route, end = [], blocks.end
+    route = []
+    end = blocks.end
     path: _Path | None = min(paths.values(), key=lambda path: path.seconds_home)
     while path is not None:
         route.append(RemoteSpan(path.server.peer, path.start, end))
@@ -127,6 +130,7 @@ def best_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> 
 def _best_arrival(
     server: Candidate, paths: Mapping[str, _Path], ranked: Sequence[_Path], links: Mapping[str, float]
 ) -> tuple[float, _Path | None]:
+    """The earliest time at which a step can reach `server` from another, and the path that it comes by."""
     if not paths:
         return server.rtt / 2, None
     arrivals = [(paths[peer].seconds + seconds, paths[peer]) for peer, seconds in links.items() if peer in paths]
@@ -154,7 +158,7 @@ def draw_span(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> R
 
 
 def spread_route(candidates: Sequence[Candidate], blocks: Blocks, rng: Random) -> list[RemoteSpan]:
-    """A random route, so that many routes share the work."""
+    """A random route, so that many routes spread the load."""
     route = [draw_span(candidates, blocks, rng)]
     while route[-1].end < blocks.end:
         route.append(draw_span(candidates, Blocks(route[-1].end, blocks.end), rng))

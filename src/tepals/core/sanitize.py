@@ -1,4 +1,4 @@
-"""Makes other people's text safe to show."""
+"""Makes untrusted text safe to print in a terminal or a log."""
 
 import re
 
@@ -6,7 +6,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u
 
 
 def printable(text: str) -> str:
-    """Spells out the characters that a terminal would obey. Newlines and tabs stay."""
+    """Escapes control and bidirectional-override characters. Newlines and tabs stay."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -17,5 +17,5 @@ def one_line(text: str, limit: int = 500) -> str:
 
 
 def short_peer(peer: str) -> str:
-    """Peer ids all begin alike, so the end tells them apart."""
+    """Abbreviates a peer id to its end, since they all begin alike."""
     return "…" + peer[-6:]

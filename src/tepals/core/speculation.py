@@ -1,24 +1,24 @@
-"""Drafts from the text itself, and how many drafts of any kind are worth sending."""
+"""Speculative decoding: prompt lookup, and the cost model that decides how many draft tokens are worth sending."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-MAX_AHEAD = 48  # tokens; a sliding cache can go back further than this
-MAX_WINDOW = 8  # tokens, in a window that follows another
+MAX_AHEAD = 48  # unverified tokens; a sliding-window cache can be rewound by more than this
+MAX_WINDOW = 8  # tokens, in a draft window that follows another
 
-# The source of a draft: the real logits, a small model, or else the length of the match that prompt lookup found.
+# The source of a draft: the real logits, a draft model, or else the length of the match that prompt lookup found.
 LOGITS, MODEL = -1, 0
 _MATCHES = (8, 4, 2, 1)
 _PRIOR_ODDS = {LOGITS: 0.97, MODEL: 0.75, 8: 0.85, 4: 0.6, 2: 0.35, 1: 0.15}
 _PRIOR_WEIGHT = 2.0  # in drafts
 _FADING = 0.985  # for each token, so that a source that did badly is tried again some day
-_ROW_SHARE = 0.2  # what one more token adds to the computing of a pass
+_ROW_COST = 0.2  # the fraction that one more token adds to the compute time of a pass
 _MARGIN = 1.15  # drafts must promise this much more than they cost, as both figures are estimates
 _SMOOTHING = 0.2
 
 
 class Lookup:
-    """Guesses that a text goes on as it did when it last ended alike."""
+    """Prompt lookup: drafts the token that followed the latest earlier occurrence of the text's last n-gram."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self.tokens: list[int] = []
@@ -43,15 +43,16 @@ class Lookup:
 
 @dataclass
 class Pace:
-    """What has lately been seen of a route and of drafts. Times are in seconds."""
+    """The cost model for drafts: estimates of a route's latency and of acceptance rates. Times are in seconds."""
 
     travel: float = 0.0  # of a step, on links
     compute: float | None = None  # the rest of a lone token's trip, with any queues. So it grows with load
-    choosing: float = 0.0  # between the logits and the next call
+    choosing: float = 0.0  # the caller's own time, as for sampling, between the logits and the next call
     _record: dict[int, tuple[float, float]] = field(default_factory=dict)  # by source: hits and tries
 
     def note_trip(self, seconds: float, travel: float, tokens: int) -> None:
-        compute = max(seconds - travel, 0.05 * seconds) / (1 + _ROW_SHARE * (tokens - 1))
+        """Updates the estimates from a step of `tokens` that took `seconds`, `travel` of them on links."""
+        compute = max(seconds - travel, 0.05 * seconds) / (1 + _ROW_COST * (tokens - 1))
         if self.compute is not None:  # a failover is no sign of how long the next trip will take
             compute = self.compute + _SMOOTHING * (min(compute, 3 * self.compute) - self.compute)
         self.travel, self.compute = travel, compute
@@ -65,7 +66,7 @@ class Pace:
         return self.odds(LOGITS) * self.choosing > (1 - self.odds(LOGITS)) * self._computing
 
     def note_token(self, outcomes: dict[int, bool]) -> None:
-        """For each source that had a draft of this token, whether it was right."""
+        """Updates acceptance rates. `outcomes` says, for each source that drafted this token, whether it was right."""
         record = {source: (hits * _FADING, tries * _FADING) for source, (hits, tries) in self._record.items()}
         for source, hit in outcomes.items():
             hits, tries = record.get(source, (0.0, 0.0))
@@ -73,12 +74,13 @@ class Pace:
         self._record = record
 
     def odds(self, source: int) -> float:
+        """The estimated acceptance rate of a source's drafts."""
         hits, tries = self._record.get(source, (0.0, 0.0))
         return (hits + _PRIOR_WEIGHT * _PRIOR_ODDS[source]) / (tries + _PRIOR_WEIGHT)
 
     @property
     def _computing(self) -> float:
-        return _ROW_SHARE * self.travel if self.compute is None else self.compute
+        return _ROW_COST * self.travel if self.compute is None else self.compute
 
     @property
     def trip(self) -> float:
@@ -86,12 +88,12 @@ class Pace:
 
     @property
     def is_far(self) -> bool:
-        """Whether servers are mostly idle during a trip, so that more windows can follow the first."""
+        """Whether network latency dominates a trip, so that idle servers can take more draft windows meanwhile."""
         return self.travel > self._computing
 
     @property
     def gathering_seconds(self) -> float:
-        """How long drafts are gathered for a window that follows another."""
+        """How long drafts are gathered for a draft window that follows another."""
         return min(max(self._computing, self.trip / 6), self.trip / 3)
 
     def holds_up_for(self, chances: Sequence[float], spent: float, seconds: float) -> bool:
@@ -100,12 +102,12 @@ class Pace:
         `chances` are, for each of its drafts and then this one, the odds that all so far are right.
         """
         if self.is_far and seconds > self._computing / 4:
-            return False  # it can follow in a window of its own
-        row = _ROW_SHARE * self._computing
+            return False  # it can follow in a draft window of its own
+        row = _ROW_COST * self._computing
         rate = (1 + sum(chances[:-1])) / max(self.trip + spent + row * (len(chances) - 1), 1e-9)
         return self.trip > 0 and chances[-1] > _MARGIN * rate * (seconds + row)
 
     def follows_with(self, chance: float, seconds: float, opens_window: bool) -> bool:
-        """Whether to make a draft while earlier windows are under way. If it is right, it saves a trip."""
-        cost = seconds + self._computing * (1 if opens_window else _ROW_SHARE)
+        """Whether to make a draft while earlier draft windows are in flight. If it is right, it saves a trip."""
+        cost = seconds + self._computing * (1 if opens_window else _ROW_COST)
         return self.is_far and seconds < self.trip / 2 and chance * self.trip > cost

@@ -1,4 +1,4 @@
-"""Multiaddrs as people type them."""
+"""Parses and checks the multiaddrs that users give."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def parse_peers(given: str | Iterable[object] | None) -> list[str]:
 
 
 def check_port_is_free(address: str) -> None:
-    """libp2p would share a port with another daemon, and each would get half of the calls."""
+    """Raises if the port is in use. libp2p would bind it anyway, and split its connections with the other daemon."""
     if listening := re.fullmatch(r"/ip([46])/([^/]+)/tcp/(\d+)", address):
         family = socket.AF_INET if listening[1] == "4" else socket.AF_INET6
         try:

@@ -19,6 +19,8 @@ _IDLE_SECONDS = 120.0
 
 
 class Listener(Protocol):
+    """Receives one session's frames, and the end of their link."""
+
     def on_frame(self, frame: Frame) -> None: ...
 
     def on_end(self) -> None: ...
@@ -41,7 +43,7 @@ class ServerLink(Link):
                 listener.on_end()
 
     def loss(self, refusal: Refusal | None = None) -> tuple[Fault, str]:
-        """What a refusal, or else the end of the link, means for the work that was under way."""
+        """The fault and reason for work that was lost to `refusal`, or else to the end of the link."""
         if refusal is None:  # a server that says goodbye has not failed, though the work must move all the same
             return Fault.BUSY if self.parted else Fault.FAILED, self.ended or ""
         if refusal.fault == Fault.NO_ADAPTER:
@@ -54,8 +56,12 @@ class ServerLink(Link):
 
 
 class Dialer:
+    """A connection pool, with at most one link to each peer."""
+
     def __init__(self, node: Node, max_unsent: float = math.inf, max_links: int = MAX_LINKS) -> None:
-        self._node, self._max_unsent, self._max_links = node, max_unsent, max_links
+        self._node = node
+        self._max_unsent = max_unsent
+        self._max_links = max_links
         self._dials: dict[str, asyncio.Future[ServerLink | str]] = {}  # a link, or why there is none
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -82,7 +88,7 @@ class Dialer:
             dial.add_done_callback(act)
 
     async def rtt(self, peer: str) -> float:
-        """The best of a few round trips, as the first also waits for the stream to be accepted."""
+        """The round-trip time. It is the best of a few, as the first also waits for the stream to be accepted."""
         link = await self.link(peer)
         return min([await link.ping() for _ in range(3)])
 

@@ -41,13 +41,14 @@ def bucket_of(peer: str) -> str:
 
 
 def seal(record: ServerRecord, identity: Identity) -> dict[str, bytes]:
+    """Signs a record, and wraps it as the DHT stores it."""
     body = msgspec.msgpack.encode(record)
     return msgspec.structs.asdict(_Envelope(body, identity.public_key, identity.sign(_SIGNED_AS + body)))
 
 
 @lru_cache(maxsize=16384)
 def _unsealer(peer: str) -> Callable[[bytes], ServerRecord | None]:
-    """Remembers a peer's last two records, so that memory grows with the swarm, and not with time."""
+    """A cached `_unseal` for one peer. It keeps two records, so memory grows with the swarm, and not with time."""
     return lru_cache(maxsize=2)(_unseal)
 
 
@@ -63,6 +64,7 @@ def _unseal(value: bytes) -> ServerRecord | None:
 
 
 def _verified(key: Any, subkey: object, value: object, expires: float) -> ServerRecord | None:
+    """The record in a DHT entry, if it is validly signed, under its own key, and unexpired."""
     if not isinstance(value, bytes) or not isinstance(subkey, str) or max(len(value), len(subkey)) > MAX_RECORD_BYTES:
         return None
     if (record := _unsealer(subkey)(value)) is None:
@@ -92,8 +94,9 @@ class RecordStorage(DHTLocalStorage):  # type: ignore[misc]
 
 
 async def publish(dht: Any, record: ServerRecord, identity: Identity) -> bool:
-    """Whether any node stored it. hivemind's own `store` would first download the whole bucket from each of them."""
-    key, value = _BUCKET_IDS[bucket_of(record.peer)], msgspec.msgpack.encode(seal(record, identity))
+    """Returns whether any node stored the record. hivemind's `store` would first download the bucket from each."""
+    key = _BUCKET_IDS[bucket_of(record.peer)]
+    value = msgspec.msgpack.encode(seal(record, identity))
 
     async def store(node: Any, peer: Any) -> bool:
         if node == dht.node_id:
@@ -101,7 +104,7 @@ async def publish(dht: Any, record: ServerRecord, identity: Identity) -> bool:
         return any(await dht.protocol.call_store(peer, [key], [value], record.expires, [record.peer]) or ())
 
     async def store_everywhere() -> bool:
-        beside = DHTID(key ^ 1)  # it has the same neighbours, and no value
+        beside = DHTID(key ^ 1)  # a key with the same nearest nodes, and no value to download
         unheard = dht.protocol.client_mode  # nobody would ask this node for its own copy
         nearest = (await dht.find_nearest_nodes([beside], k_nearest=_REPLICAS, exclude_self=unheard))[beside]
         return any(await asyncio.gather(*itertools.starmap(store, nearest.items())))
@@ -114,7 +117,8 @@ async def read(dht: Any, on_record: Callable[[ServerRecord], None], buckets: Col
 
     Returns the bytes of all those reports.
     """
-    keys, received = [_BUCKET_IDS[name] for name in buckets], 0
+    keys = [_BUCKET_IDS[name] for name in buckets]
+    received = 0
     table = dht.protocol.routing_table
     peers = {node: peer for key in keys for node, peer in table.get_nearest_neighbors(key, _READ_WIDTH)}
 
@@ -155,11 +159,12 @@ async def read(dht: Any, on_record: Callable[[ServerRecord], None], buckets: Col
 
 
 def _is_withheld(value: object) -> bool:
+    """Whether a node sent an empty dictionary, in place of one that did not fit its reply."""
     return isinstance(value, DictionaryDHTValue) and not value.data
 
 
 async def _bounded(walk: Awaitable[object]) -> object:
-    """hivemind trusts what other nodes answer. Whatever that makes it do costs us one walk, and no more."""
+    """Runs a DHT traversal with a time-out, and gives None on any error, since hivemind trusts other nodes' answers."""
     try:
         return await asyncio.wait_for(walk, _WALK_SECONDS)
     except Exception:

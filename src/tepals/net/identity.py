@@ -82,7 +82,7 @@ class Identity:
 
 @contextmanager
 def claim(paths: Iterable[Path]) -> Iterator[Identity]:
-    """The first of these identities that no other process is using. Two peers with one id would break each other."""
+    """Locks the first identity that no other process is using. Two peers with one id would break each other."""
     for path in paths:
         identity = Identity.at(path)
         with path.open("rb") as file:
@@ -96,6 +96,7 @@ def claim(paths: Iterable[Path]) -> Iterator[Identity]:
 
 
 def peer_of(public_key: bytes) -> str:
+    """The libp2p peer id of a public key."""
     if len(public_key) <= _MAX_INLINE_KEY_BYTES:
         multihash = bytes([0x00, len(public_key)]) + public_key
     else:

@@ -1,4 +1,4 @@
-"""The one door to hivemind: it imports the library tidily, and holds every use of its private parts."""
+"""The only module that imports hivemind. It undoes the import's side effects, and holds all use of its private API."""
 
 import asyncio
 import logging
@@ -23,8 +23,8 @@ from tepals.net.swarm_key import PROOF_BYTES, SwarmKey
 
 
 @contextmanager
-def _globals_kept() -> Iterator[None]:
-    """Importing hivemind changes settings that belong to the user's program."""
+def _restoring_globals() -> Iterator[None]:
+    """Restores the process-wide settings that importing hivemind changes."""
     level_name = logging.getLevelName(logging.WARNING)
     sharing = torch.multiprocessing.get_sharing_strategy()
     start_method = multiprocessing.get_start_method(allow_none=True)
@@ -40,7 +40,7 @@ def _globals_kept() -> Iterator[None]:
         logging.getLogger("hivemind.p2p.p2p_daemon").setLevel(logging.CRITICAL)
 
 
-with _globals_kept():
+with _restoring_globals():
     from hivemind.dht.node import DHTNode as StockDHTNode
     from hivemind.dht.protocol import ValidationError
     from hivemind.dht.routing import DHTID
@@ -76,12 +76,12 @@ _START_SECONDS = 60  # it takes 0.2 s, unless the machine is swamped
 
 class DHTNode(StockDHTNode):  # type: ignore[misc]
     def _filter_blacklisted(self, peer_ids: dict[Any, Any]) -> dict[Any, Any]:
-        """The stock node fails to store anything once another has named it among its own neighbours."""
+        """Also filters out this node, which could store nothing once a peer had named it as its own neighbour."""
         return {node: peer for node, peer in super()._filter_blacklisted(peer_ids).items() if node != self.node_id}
 
 
 def _empty_what_does_not_fit(results: Sequence[Any]) -> None:
-    """A reply of over 4 MiB is never sent. A reader that is given an empty dictionary asks for that key alone."""
+    """Empties the values that would take a reply over hivemind's 4 MiB. The reader then asks for each one alone."""
     sent = 0
     for result in results:
         if sent and sent + len(result.value) > MAX_BUCKET_BYTES:
@@ -91,7 +91,7 @@ def _empty_what_does_not_fit(results: Sequence[Any]) -> None:
 
 
 class _P2P(P2P):  # type: ignore[misc]
-    """With a swarm key, every DHT request and reply carries a proof. hivemind's own hook for that sees no peer ids."""
+    """Adds a proof of the swarm key to each DHT request and reply. hivemind's own hook for that sees no peer ids."""
 
     swarm_key: SwarmKey | None = None
 
@@ -119,7 +119,7 @@ class _P2P(P2P):  # type: ignore[misc]
         return message
 
     def __del__(self) -> None:
-        """The stock finaliser would let a forked child kill its parent's daemon."""
+        """Does nothing: the stock finaliser would let a forked child kill its parent's daemon."""
 
     @staticmethod
     def _make_process_args(*args: Any, **kwargs: Any) -> list[str]:
@@ -133,7 +133,7 @@ class _P2P(P2P):  # type: ignore[misc]
             command = ["env", "GOMAXPROCS=1", *command]
         if psutil.Process().terminal() is None:
             return command
-        # A terminal sends Ctrl-C to a whole process group, and a server needs its daemon to drain.
+        # Ctrl-C signals a whole process group. The daemon gets its own, since a server needs it while draining.
         return [sys.executable, "-IS", "-c", _IN_OWN_GROUP, *command]
 
 
@@ -159,7 +159,7 @@ class Daemon:
 
             class Starting(_P2P):
                 def __init__(self) -> None:
-                    """`create` would leave the process running if it were cancelled."""
+                    """Registers the process for clean-up, as `create` would leave it running if it were cancelled."""
                     super().__init__()
                     on_failure.callback(self._terminate)
 
@@ -226,7 +226,7 @@ class Daemon:
         await self.p2p.add_binary_stream_handler(protocol, accept)
 
     async def _exchange_proofs(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
-        """In a private swarm, a stream carries nothing else until both ends have shown that they belong."""
+        """Whether the peer may use the stream. In a private swarm, both ends first prove that they hold the key."""
         if (key := self.p2p.swarm_key) is None:
             return True
         writer.write(key.proof(str(self.p2p.peer_id), peer))
@@ -241,6 +241,7 @@ class Daemon:
 
 @contextmanager
 def _dial_errors(timeout: float) -> Iterator[None]:
+    """Turns the daemon's many kinds of error into `NetworkError`."""
     try:
         yield
     except TimeoutError:

@@ -22,6 +22,8 @@ FrameHandler = Callable[[Frame], Awaitable[None] | None]
 
 
 class Link:
+    """Sends and receives frames on a stream, answers pings, and detects a dead peer by heartbeats."""
+
     def __init__(
         self,
         peer: str,
@@ -35,17 +37,20 @@ class Link:
         self.ended: str | None = None  # why, once it has
         self.parted = False  # whether it ended with the peer's goodbye
         self._reader, self._writer = stream
-        self._patience, self._max_unsent = patience, max_unsent
+        self._patience = patience
+        self._max_unsent = max_unsent
         self._outbox: list[bytes | bytearray] = []
         self.max_idle = math.inf  # seconds for which it may carry nothing but heartbeats
         self._frames = FrameReader()
-        self._quiet_ticks = self._silent_ticks = self._idle_ticks = 0
+        self._quiet_ticks = 0  # since anything was sent
+        self._silent_ticks = 0  # since anything was received
+        self._idle_ticks = 0  # since a frame other than a heartbeat went either way
         self._is_paused = False
         self._nonces = itertools.count()
         self._pings: dict[int, asyncio.Event] = {}
 
     def send(self, message: Message, tensors: Mapping[str, RawTensor] = NO_TENSORS) -> None:
-        """Never waits. Frames sent in one turn of the event loop leave together, so a batch arrives as a batch."""
+        """Queues a frame. Those of one iteration of the event loop leave together, so a batch arrives as a batch."""
         if self.ended is None:
             if not isinstance(message, Heartbeat):
                 self._idle_ticks = 0
@@ -54,9 +59,10 @@ class Link:
             self._outbox += encode_frame(Frame(message, tensors))
 
     async def ping(self, ballast: Mapping[str, RawTensor] = NO_TENSORS) -> float:
-        """The round trip, in seconds. Any `ballast` is carried one way."""
+        """Measures the round trip, in seconds. Any `ballast` is carried one way, to measure bandwidth."""
         nonce = next(self._nonces)
-        began, self._pings[nonce] = time.monotonic(), asyncio.Event()
+        began = time.monotonic()
+        self._pings[nonce] = asyncio.Event()
         try:
             self.send(Ping(nonce), ballast)
             if self.ended is None:
@@ -71,6 +77,7 @@ class Link:
 
     @property
     def arriving_bytes(self) -> int:
+        """The bytes that it holds of a frame that has arrived in part."""
         return len(self._frames) if self.ended is None else 0
 
     async def run(self, on_frame: FrameHandler, on_partial: Callable[[], None] = lambda: None) -> None:

@@ -1,4 +1,4 @@
-"""A stream from this process to itself through two libp2p daemons, which costs what a peer's does, less the wire."""
+"""A stream from this process to itself through two libp2p daemons, for measuring a server with libp2p's overhead."""
 
 import asyncio
 import secrets

@@ -1,4 +1,4 @@
-"""This process's place in the swarm: a libp2p daemon and a DHT node, kept running and joined."""
+"""This process's membership of the swarm: a libp2p daemon and a DHT node, kept running and joined."""
 
 import asyncio
 import itertools
@@ -43,6 +43,8 @@ class NodeConfig:
 
 
 class Node:
+    """A peer. `async with` starts it and joins the swarm; it then restarts its daemon and rejoins as needed."""
+
     daemon: Daemon
     dht: Any
 
@@ -51,7 +53,7 @@ class Node:
         self._on_stream = on_stream
         self._running = asyncio.Event()
         self.running_since = -math.inf  # when its daemon was last restarted; infinite while it is down
-        self.rest_seconds = 0.0  # between readings that could wait; it grows with the swarm
+        self.rest_seconds = 0.0  # the least pause between routine reads of the directory; it grows with the swarm
         self.nat = Nat(config.initial_peers, config.auto_relay)
         self._relays_of: dict[str, list[str]] = {}  # other servers', from their records
 
@@ -75,12 +77,12 @@ class Node:
             self._held = held.pop_all()
         for failure in failures:
             logger.warning("Joined without %s", failure)
-        self._keeper = asyncio.create_task(self._keep())
+        self._supervisor = asyncio.create_task(self._supervise())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._keeper.cancel()
-        await asyncio.wait([self._keeper])
+        self._supervisor.cancel()
+        await asyncio.wait([self._supervisor])
         await self._held.aclose()
 
     async def addresses(self) -> list[str]:
@@ -101,6 +103,7 @@ class Node:
     async def read_directory(
         self, on_record: Callable[[ServerRecord], None], buckets: Collection[str] = directory.BUCKETS
     ) -> None:
+        """Calls `on_record` for each valid record as it arrives, and notes which servers are behind relays."""
         await self._ready()
         relays_of = {}
 
@@ -163,7 +166,7 @@ class Node:
         return [f"{address} ({why})" for address, why in zip(strangers, outcomes, strict=True) if why]
 
     async def greet(self, address: str) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Connects to a peer, and adds it to the DHT's routing table. Returns what went wrong, if anything did."""
         transport, _, peer = address.rpartition("/p2p/")
         try:
             await self.daemon.connect(peer, transport, self.config.connect_timeout)
@@ -197,7 +200,8 @@ class Node:
         await self._join()
         self.running_since = time.monotonic()
 
-    async def _keep(self) -> None:
+    async def _supervise(self) -> None:
+        """Restarts the daemon if it dies, and periodically rejoins and checks that the node can still be dialled."""
         for nth in itertools.count(1):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.daemon.exited(), _REJOIN_SECONDS)

@@ -23,17 +23,19 @@ _FAILURES = (NetworkError, OSError, asyncio.IncompleteReadError)
 
 
 @asynccontextmanager
-async def _stranger(daemon: Daemon) -> AsyncIterator[Daemon]:
-    """A second daemon. The first would answer over the connection that it already has, and prove nothing."""
-    stranger = await Daemon.start(Identity.generate().private_key, [], [], daemon.p2p.swarm_key)
+async def _fresh_daemon(daemon: Daemon) -> AsyncIterator[Daemon]:
+    """A temporary daemon to dial from. The node's own would reuse its existing connection, and prove nothing."""
+    fresh = await Daemon.start(Identity.generate().private_key, [], [], daemon.p2p.swarm_key)
     try:
-        yield stranger
+        yield fresh
     finally:
-        await stranger.stop()
+        await fresh.stop()
 
 
 async def answer_probes(daemon: Daemon) -> None:
-    one_at_a_time, waiting = asyncio.Lock(), set[str]()
+    """Serves other peers' dial-back requests and relay tests."""
+    one_at_a_time = asyncio.Lock()
+    waiting = set[str]()
 
     async def call_back(peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(*_FAILURES):
@@ -44,9 +46,9 @@ async def answer_probes(daemon: Daemon) -> None:
                 return
             waiting.add(peer)
             try:
-                async with one_at_a_time, _stranger(daemon) as stranger:
+                async with one_at_a_time, _fresh_daemon(daemon) as fresh:
                     try:
-                        await stranger.connect(peer, f"{host[1]}/tcp/{port}", _DIAL_SECONDS)
+                        await fresh.connect(peer, f"{host[1]}/tcp/{port}", _DIAL_SECONDS)
                         writer.write(_YES + host[1].encode())
                     except NetworkError:
                         writer.write(_NO)
@@ -89,16 +91,16 @@ async def dial_back(daemon: Daemon, helpers: Sequence[str]) -> list[str] | None:
 
 
 async def relay_works(daemon: Daemon, relay: str, *, in_bulk: bool) -> bool:
-    """Calls this node through the relay, once the daemon has a place there."""
+    """Whether this node can be dialled through the relay, once the daemon has a reservation there."""
     peer = str(daemon.p2p.peer_id)
     for _ in range(_RESERVATION_TRIES):
-        async with _stranger(daemon) as stranger:
+        async with _fresh_daemon(daemon) as fresh:
             try:
-                await stranger.connect(peer, f"{relay}/p2p-circuit", _DIAL_SECONDS)
+                await fresh.connect(peer, f"{relay}/p2p-circuit", _DIAL_SECONDS)
             except NetworkError as error:
                 if "NO_RESERVATION" not in str(error):
                     return False
                 await asyncio.sleep(1)
             else:
-                return not in_bulk or await _ask(stranger, peer, BULK, bytes(_BULK_BYTES)) == _YES
+                return not in_bulk or await _ask(fresh, peer, BULK, bytes(_BULK_BYTES)) == _YES
     return False

@@ -20,7 +20,7 @@ class SwarmKey:
     secret: bytes = field(repr=False)
 
     def proof(self, sender: str, receiver: str) -> bytes:
-        """libp2p has authenticated both peer ids, so a proof that names them is useless to anyone else."""
+        """An HMAC of both peer ids. libp2p has authenticated them, so nobody else can replay it."""
         return hmac.digest(self.secret, f"{_FORMAT} {sender} {receiver}".encode(), "sha256")
 
     def accepts(self, proof: bytes, sender: str, receiver: str) -> bool:
@@ -28,7 +28,7 @@ class SwarmKey:
 
 
 def create_key_file(path: Path) -> None:
-    """A key that is already there is kept, since its swarm depends on it."""
+    """Writes a new key, unless the file exists: a swarm may depend on that one."""
     try:
         create_once(path, f"{_FORMAT}:{secrets.token_hex(32)}\n".encode())
     except OSError as error:

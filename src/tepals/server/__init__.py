@@ -1,1 +1,1 @@
-"""A volunteer: serves one span to many sessions."""
+"""The server that a volunteer runs: it serves one span of a model's blocks to many sessions."""

@@ -1,4 +1,4 @@
-"""The adapters that a server can run: those that it hosts, and those that clients have lent it."""
+"""The LoRA adapters that a server can run: those that it hosts, and those that clients have lent it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ _Key = tuple[str, str]  # a peer and a digest. Nobody can use, or detect, what a
 
 
 def read_hosted(sources: Sequence[str], model: Checkpoint) -> dict[str, Lora]:
-    """By the names that clients ask for."""
+    """Reads the adapters of `--adapters`, keyed by the names that clients ask for."""
     if len(sources) > MAX_ADAPTERS:
         raise InvalidRequestError(f"--adapters names {len(sources)}, and a server hosts at most {MAX_ADAPTERS}")
     hosted = {}
@@ -42,15 +42,19 @@ def read_hosted(sources: Sequence[str], model: Checkpoint) -> dict[str, Lora]:
 
 
 class Adapters:
+    """Finds adapters by digest: the hosted ones, and an LRU cache of lent ones."""
+
     def __init__(self, config: PreTrainedConfig, hosted: Mapping[str, Lora], room: int) -> None:
-        """The lent ones may take `room` bytes."""
-        self._model_layers, self._room = empty_layers(config), room
+        """Lent adapters may take `room` bytes."""
+        self._model_layers = empty_layers(config)
+        self._room = room
         self._whole = {lora.digest: lora for lora in hosted.values()}
         self._hosted: dict[str, Lora | None] = {}
         self._recent: dict[_Key, Lora] = {}  # the least recently used first
-        self._lent = WeakValueDictionary[_Key, Lora]()  # those, and any that a session or a pass still holds
+        self._lent = WeakValueDictionary[_Key, Lora]()  # those, and any that a session or a training pass still holds
 
     def place(self, span: Blocks) -> None:
+        """Cuts the hosted adapters down to the blocks that the server holds."""
         self._hosted = {digest: lora.within(span) for digest, lora in self._whole.items()}
 
     def verify(self, lend: Lend, tensors: Mapping[str, RawTensor]) -> tuple[str, Lora]:
@@ -71,8 +75,8 @@ class Adapters:
             return
         if not self._has_room(peer, size):
             make_room()
-        while not self._has_room(peer, size) and (spare := self._spare(peer, size)):
-            del self._recent[spare]
+        while not self._has_room(peer, size) and (victim := self._next_victim(peer, size)):
+            del self._recent[victim]
         if not self._has_room(peer, size):
             raise RefusedError(Fault.BUSY, "it holds as many adapters as it has room for")
         self._lent[key] = self._recent[key] = lora
@@ -80,6 +84,7 @@ class Adapters:
             del self._recent[old]
 
     def find(self, peer: str, digest: str) -> Lora | None:
+        """The adapter that a request names. None means that it names none, or one that leaves this span alone."""
         if not digest or digest in self._hosted:
             return self._hosted.get(digest)
         if (lora := self._lent.get(key := (peer, digest))) is None:
@@ -97,7 +102,7 @@ class Adapters:
     def _has_room(self, peer: str, size: int) -> bool:
         return self._held() + size <= self._room and self._held(peer) + size <= self._room // 2
 
-    def _spare(self, peer: str, size: int) -> _Key | None:
-        """A peer that is over its own share gives up its own."""
+    def _next_victim(self, peer: str, size: int) -> _Key | None:
+        """The least recently used adapter to evict. A peer that is over its quota evicts only its own."""
         own_only = self._held(peer) + size > self._room // 2
         return next((key for key in self._recent if key[0] == peer or not own_only), None)

@@ -33,10 +33,13 @@ class Announcer:
     ) -> None:
         """`load` gives the fields that change from moment to moment."""
         self.record = record
-        self._node, self._config, self._load = node, config, load
+        self._node = node
+        self._config = config
+        self._load = load
         self._was_stored = True
 
     async def announce(self, **changes: Any) -> bool:
+        """Publishes the record with these changes and the current load. Returns whether any node stored it."""
         now = time.time()
         changes |= self._load() | {"issued": now, "expires": now + self._config.record_seconds}
         self.record = replace(self.record, **changes)
@@ -54,7 +57,7 @@ class Announcer:
             await self.announce()
 
     async def rest(self, seconds: float) -> None:
-        """Waits before the directory is read again: longer than this, if it is large."""
+        """Sleeps between reads of the directory: for `seconds`, or longer if the directory is large."""
         await asyncio.sleep(max(seconds, self._node.rest_seconds))
 
     async def others(self) -> list[ServerRecord]:
@@ -68,7 +71,7 @@ class Announcer:
         ]
 
     async def keep_measuring_uplink(self, dialer: Dialer, hidden_size: int) -> None:
-        """A probe can be unlucky but never lucky, so the figure only rises, and by steps that matter."""
+        """Measures upload bandwidth now and then. A probe can only underestimate, so only a clear rise is announced."""
         while True:
             online = [record for record in await self.others() if record.state == ONLINE]
             upload = await measure_upload(dialer, random.sample(online, len(online)))

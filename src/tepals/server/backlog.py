@@ -6,9 +6,12 @@ from tepals.core.messages import Fault, RefusedError
 
 
 class Backlog:
+    """Backpressure: refuses more work once a peer has over `each` bytes waiting, or all peers have over `total`."""
+
     def __init__(self, each: int, total: int) -> None:
+        self.total = 0
         self._each, self._most = each, total
-        self._by_peer, self.total = Counter[str](), 0
+        self._by_peer = Counter[str]()
 
     def add(self, peer: str, nbytes: int) -> None:
         if self._by_peer[peer] > self._each or self.total > self._most:

@@ -1,4 +1,4 @@
-"""The one thread that touches a server's tensors. An executor would add two futures, and their locks, to each step."""
+"""The one thread that runs a server's model. An executor would add two futures, and their locks, to each step."""
 
 import asyncio
 import threading
@@ -12,22 +12,22 @@ Result = TypeVar("Result")
 
 class ComputeThread:
     def __init__(self) -> None:
-        self._jobs = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None]()
+        self._calls = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None]()
 
     def start(self) -> None:
         threading.Thread(target=self._work, name="tepals-compute", daemon=True).start()
 
     def stop(self) -> None:
-        self._jobs.put(None)
+        self._calls.put(None)
 
     def run(self, work: Callable[[], Result]) -> asyncio.Future[Result]:
-        self._jobs.put((work, future := asyncio.get_running_loop().create_future()))
+        self._calls.put((work, future := asyncio.get_running_loop().create_future()))
         return future
 
     def _work(self) -> None:
-        while job := self._jobs.get():
-            _do(*job)
-            del job  # it may hold a span that is about to be let go
+        while call := self._calls.get():
+            _do(*call)
+            del call  # it may hold a span that is about to be freed
 
 
 def _do(work: Callable[[], Any], future: asyncio.Future[Any]) -> None:

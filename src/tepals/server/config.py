@@ -26,7 +26,7 @@ class ServerConfig:
     throughput: float | str = "auto"  # or "eval" or "dry_run"
     attn_cache_tokens: int | None = None  # None is the usual size, or what fits
     max_memory: int | None = None
-    prefill_tokens: int = 128  # in one pass, and so the most that a decode step waits behind
+    prefill_tokens: int = 128  # the chunked-prefill budget of one pass, and so the most that a decode step waits behind
     max_batch_size: int | None = None  # tokens of any kind in one pass
     max_chunk_size_bytes: int | None = None  # the same bound, as the size of the widest activation
     inference_max_length: int | None = None
@@ -47,5 +47,5 @@ class ServerConfig:
 
     @property
     def record_seconds(self) -> float:
-        """By default a record outlives two lost announcements."""
+        """A record's lifetime. By default it outlives two lost announcements."""
         return self.expiration or 3 * self.update_period

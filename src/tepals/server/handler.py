@@ -1,4 +1,4 @@
-"""Where peers come in: takes their links, and hands each frame to the sessions, the passes or the adapters."""
+"""Accepts peers' links, and dispatches each frame to the sessions, the training queue or the adapters."""
 
 import asyncio
 import time
@@ -23,10 +23,12 @@ from tepals.server.neighbours import Neighbours
 from tepals.server.sessions import Sessions, StepJob
 from tepals.server.training import TrainingQueue
 
-CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the interpreter
+CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the GIL
 
 
 class Handler:
+    """A server's request handling. It lives on the event loop, and outlasts a move to another span."""
+
     def __init__(
         self,
         scheduler: Scheduler[StepJob],
@@ -64,20 +66,23 @@ class Handler:
             return
         self._links.add(link)
         try:
-            await link.run(lambda frame: self._on_frame(link, frame), self._shed_arrivals)
+            await link.run(lambda frame: self._on_frame(link, frame), self._limit_partial_frames)
         finally:
             self._links.discard(link)
             self.sessions.drop(link)
             self.training.drop(link)
 
-    def admit(self, span: Span) -> None:
-        self._span, self.unavailable = span.settings.blocks, None
+    def attach(self, span: Span) -> None:
+        """Starts taking work for a span that has been loaded."""
+        self._span = span.settings.blocks
+        self.unavailable = None
         self._adapters.place(self._span)
-        self.training.admit(span)
+        self.training.attach(span)
 
     async def drain(self, timeout: float) -> None:
-        """Serves the work that it has until that moves, ends or falls idle, or the time is up."""
-        self.unavailable, deadline = "it is giving up these blocks", time.monotonic() + timeout
+        """Refuses new work, and serves the rest until it moves, ends or falls idle, or the time is up."""
+        self.unavailable = "it is giving up these blocks"
+        deadline = time.monotonic() + timeout
         self.sessions.announce_drain()
         while time.monotonic() < deadline and (self.training.current() or not self.sessions.are_idle()):
             await asyncio.sleep(0.05)
@@ -92,8 +97,8 @@ class Handler:
         for link in self._links:
             link.close("the server is stopping")
 
-    def _shed_arrivals(self) -> None:
-        """Frames that have arrived in part share a budget. Past it, the peer that holds most of it loses a link."""
+    def _limit_partial_frames(self) -> None:
+        """Enforces one budget for all partly received frames, by closing a link of the peer that holds the most."""
         arriving = Counter[str]()
         for link in self._links:
             arriving[link.peer] += link.arriving_bytes
@@ -137,12 +142,12 @@ class Handler:
                     digest, lora = await asyncio.to_thread(self._adapters.verify, lend, tensors)
             finally:
                 self._backlog.remove(link.peer, nbytes)
-            self._adapters.take(link.peer, digest, lora, self._let_adapters_go)
+            self._adapters.take(link.peer, digest, lora, self._unpin_adapters)
         except (RefusedError, InvalidRequestError) as error:
             link.send(_refusal(lend, error))
 
-    def _let_adapters_go(self) -> None:
-        """What is kept only in case it is wanted again must not keep a new adapter out."""
+    def _unpin_adapters(self) -> None:
+        """Drops the cached prefixes and activations that pin lent adapters, to make room for a new one."""
         self.sessions.evict_parked_with_adapters()
         self.training.forget_kept()
 

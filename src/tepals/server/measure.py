@@ -40,8 +40,9 @@ class Speeds(msgspec.Struct, frozen=True):
 
 
 async def measure_compute(span: Span, handler: Handler, model: str, *, anew: bool) -> Speeds:
-    """The worker must be running. A result is kept for up to a week, or until `anew` replaces it."""
-    loop, settings = asyncio.get_running_loop(), span.settings
+    """Measures a span's speed, or reads a result cached for up to a week, unless `anew`. The worker must be running."""
+    loop = asyncio.get_running_loop()
+    settings = span.settings
     question = ["speeds", model, len(settings.blocks), str(settings.dtype), span.path, version("tepals")]
     question += [*machine(settings.devices[0]), len(settings.devices), time.time() // _WEEK]
 
@@ -57,15 +58,19 @@ async def measure_compute(span: Span, handler: Handler, model: str, *, anew: boo
 
 
 async def _time_a_session(span: Span, handler: Handler, model: str) -> Speeds:
-    loop, replies, sessions = asyncio.get_running_loop(), queue.SimpleQueue[Frame | None](), handler.sessions
-    key, blocks, served = secrets.token_bytes(16), span.settings.blocks, sessions.tokens_served
+    loop = asyncio.get_running_loop()
+    replies = queue.SimpleQueue[Frame | None]()
+    sessions = handler.sessions
+    key = secrets.token_bytes(16)
+    blocks = span.settings.blocks
+    served = sessions.tokens_served
     room = min(sessions.max_length, span.settings.cache_tokens - (sessions.scheduler.state_tokens or 0))
     length = max(1, min(_PREFILL_TOKENS, room - 1))
     hidden = torch.randn(1, length, span.config.hidden_size, generator=torch.Generator().manual_seed(0))
     steps = [(0, hidden)] * 2 + [(min(length, room - 1), hidden[:, :1])] * _DECODE_STEPS
 
     def time_step(number: int, position: int, inputs: Inputs) -> float:
-        """As a client takes one: checked and awaited in a thread of its own."""
+        """Times a step as a client takes one: checked and awaited in a thread of its own."""
         time.sleep(_TRIP_SECONDS)
         began = time.perf_counter()
         inputs.check(span.config, blocks, position)
@@ -99,7 +104,8 @@ async def measure_upload(dialer: Dialer, peers: list[ServerRecord]) -> float:
     best = 0.0
     for peer in peers[:_PROBED_PEERS]:
         with suppress(NetworkError):
-            rtt, link = await dialer.rtt(peer.peer), await dialer.link(peer.peer)
+            rtt = await dialer.rtt(peer.peer)
+            link = await dialer.link(peer.peer)
             for size in _PROBE_BYTES:
                 seconds = await link.ping({"ballast": RawTensor("uint8", (size,), bytearray(size))})
                 best = max(best, size / max(seconds - rtt, seconds / 4))

@@ -1,4 +1,4 @@
-"""The servers that this one may pass steps on to. A client must not be able to make it dial, or flood, anyone else."""
+"""Forwards steps, but only to announced servers of the model, so that a client cannot make it dial or flood others."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -8,8 +8,8 @@ from tepals.core.messages import Step
 from tepals.core.records import ServerRecord
 from tepals.net.dialer import Dialer
 
-_LEAST_PAUSE_SECONDS = 1.0  # between readings that an unknown name sets off
-_MOST_HELD, _MOST_HELD_BYTES = 16, 1 << 20  # steps that wait for such a reading, and the size of each
+_LEAST_PAUSE_SECONDS = 1.0  # between the reads of the directory that an unknown peer triggers
+_MOST_HELD, _MOST_HELD_BYTES = 16, 1 << 20  # steps that wait for such a read, and the size of each
 
 
 class Neighbours:
@@ -20,10 +20,11 @@ class Neighbours:
         rest: Callable[[float], Awaitable[None]],
     ) -> None:
         """`read` gives the records of this model's other servers, and `rest` waits until that may be done again."""
-        self._dialer, self._read, self._rest = dialer, read, rest
+        self._dialer = dialer
+        self._read, self._rest = read, rest
         self._known: set[str] = set()
         self._held: list[tuple[str, Step, Mapping[str, RawTensor]]] = []
-        self._looking: asyncio.Task[None] | None = None
+        self._lookup: asyncio.Task[None] | None = None
 
     async def refresh(self) -> list[ServerRecord]:
         records = await self._read()
@@ -31,19 +32,19 @@ class Neighbours:
         return records
 
     def forward(self, peer: str, step: Step, tensors: Mapping[str, RawTensor]) -> None:
-        """This is best effort: the client has the same output, and carries it if it does not arrive."""
+        """Sends a step to the next hop, best effort: the client has the same output, and resends it if need be."""
         if self._send(peer, step, tensors) or len(self._held) >= _MOST_HELD:
             return
         if sum(len(tensor.data) for tensor in tensors.values()) <= _MOST_HELD_BYTES:
             self._held.append((peer, step, tensors))
-            self._looking = self._looking or asyncio.create_task(self._look())
+            self._lookup = self._lookup or asyncio.create_task(self._look_up_held())
 
     def _send(self, peer: str, step: Step, tensors: Mapping[str, RawTensor]) -> bool:
         if known := peer in self._known:
             self._dialer.when_linked(peer, lambda link: link.send(step, tensors))
         return known
 
-    async def _look(self) -> None:
+    async def _look_up_held(self) -> None:
         try:
             while self._held:
                 await self.refresh()
@@ -52,4 +53,4 @@ class Neighbours:
                     self._send(*each)
                 await self._rest(_LEAST_PAUSE_SECONDS)
         finally:
-            self._looking = None
+            self._lookup = None

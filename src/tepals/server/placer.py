@@ -19,13 +19,15 @@ async def _placement(announcer: Announcer) -> Placement:
 
 
 async def choose_span(announcer: Announcer) -> Blocks:
-    """For a server that has announced that it is choosing."""
+    """Picks the first span of a server that has announced the state `choosing`."""
     await asyncio.sleep(_GATHER_SECONDS)
     return await asyncio.to_thread((await _placement(announcer)).choose, announcer.record.peer)
 
 
 async def wait_for_better_span(announcer: Announcer, config: ServerConfig) -> Blocks:
-    waited, quality = 0, config.balance_quality
+    """Checks the swarm's balance periodically, and returns once this server should move."""
+    waited = 0
+    quality = config.balance_quality
     while True:
         await announcer.rest(config.mean_balance_check_period * random.uniform(0.5, 1.5))
         placement = await _placement(announcer)

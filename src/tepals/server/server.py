@@ -49,7 +49,8 @@ _LONGEST_STAY_SECONDS = 3600.0
 
 class Server:
     def __init__(self, checkpoint: Checkpoint, config: ServerConfig, node_config: NodeConfig) -> None:
-        self._checkpoint, self._config = checkpoint, config
+        self._checkpoint = checkpoint
+        self._config = config
         self._node = Node(node_config, lambda *stream: self._handler.serve_link(*stream))
         self._dialer = Dialer(self._node, limits.MAX_UNSENT_BYTES)
         self._neighbours = Neighbours(
@@ -68,10 +69,11 @@ class Server:
         return True
 
     def status(self) -> Status | None:
-        """None until it has first served."""
+        """A snapshot for the live view, or None until it has first served."""
         if not self._has_served:
             return None
-        record, scheduler = self._announcer.record, self._scheduler
+        record = self._announcer.record
+        scheduler = self._scheduler
         return Status(
             model_name=one_line(record.model_name),
             model_blocks=record.model_blocks,
@@ -105,12 +107,13 @@ class Server:
             await running.enter_async_context(self._node)
             for address in await self._node.addresses():
                 logger.info("Listening at %s", address)
-            self._announcer = Announcer(self._node, self._first_record(plan.settings), self._config, self._load)
+            self._announcer = Announcer(self._node, self._first_record(plan.settings), self._config, self._current_load)
             running.push_async_callback(self._withdraw)
             await _first(self._serve_spans(), self._announcer.keep_announcing())
 
     def _first_record(self, settings: SpanSettings) -> ServerRecord:
-        config, model_blocks = self._config, self._plan.model.num_hidden_layers
+        config = self._config
+        model_blocks = self._plan.model.num_hidden_layers
         has_choice = config.block_indices is None and len(settings.blocks) < model_blocks
         return ServerRecord(
             peer=self._node.peer,
@@ -121,16 +124,16 @@ class Server:
             version=version("tepals"),
             public_name=config.public_name,
             model=self._checkpoint.fingerprint,
-            model_name=_cut(self._checkpoint.name),
+            model_name=_clip_name(self._checkpoint.name),
             on_hub=self._checkpoint.repository is not None,
-            revision=_cut(self._checkpoint.revision or ""),
+            revision=_clip_name(self._checkpoint.revision or ""),
             model_blocks=model_blocks,
             prefix=config.dht_prefix,
             start=settings.blocks.start,
             end=settings.blocks.end,
             relays=self._node.nat.relays,
             movable=has_choice and config.balance_quality > 0,
-            dtype=_name(settings.dtype),
+            dtype=_dtype_name(settings.dtype),
             quant_type=settings.quant_type,
             device=settings.devices[0].type,
             adapters=list(self._plan.adapters),
@@ -139,7 +142,7 @@ class Server:
             max_length=config.inference_max_length or 0,
         )
 
-    def _load(self) -> dict[str, Any]:
+    def _current_load(self) -> dict[str, Any]:
         return {
             "sessions": self._scheduler.running,
             "tokens_served": self._handler.tokens_served,
@@ -160,9 +163,10 @@ class Server:
             blocks = await _first(self._serve_span(span), worker.run())
 
     async def _load_span(self, blocks: Blocks, previous: Span | None) -> tuple[Span, Worker]:
-        self._worker, settings = None, replace((previous or self._plan).settings, blocks=blocks)
+        self._worker = None
+        settings = replace((previous or self._plan).settings, blocks=blocks)
         devices = " and ".join(map(str, settings.devices))
-        logger.info("Loading blocks %s in %s on %s", blocks, _name(settings.dtype), devices)
+        logger.info("Loading blocks %s in %s on %s", blocks, _dtype_name(settings.dtype), devices)
         if previous is None:
             span = await self._compute.run(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
             pool = span.pools[0]
@@ -173,7 +177,7 @@ class Server:
             span = await self._compute.run(lambda: load_span(self._checkpoint, settings, previous))
         self._scheduler.state_tokens = await self._compute.run(span.state_tokens)
         self._worker = Worker(span, self._handler, self._compute, self._config.stall_timeout)
-        self._handler.admit(span)
+        self._handler.attach(span)
         return span, self._worker
 
     async def _measure(self, span: Span) -> Speeds:
@@ -183,8 +187,9 @@ class Server:
         return speeds
 
     async def _serve_span(self, span: Span) -> Blocks | None:
-        """Returns the span to move to, or None to stop."""
-        announcer, blocks = self._announcer, span.settings.blocks
+        """Serves a span, and then drains it. Returns the blocks to move to, or None to stop."""
+        announcer = self._announcer
+        blocks = span.settings.blocks
 
         async def serve() -> None:
             speeds = {}
@@ -242,17 +247,17 @@ class Server:
         await self._dialer.close()
 
 
-def _cut(name: str) -> str:
+def _clip_name(name: str) -> str:
     return name.encode(errors="replace")[:MAX_NAME_LENGTH].decode(errors="ignore")
 
 
-def _name(dtype: object) -> str:
+def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-async def _first(*jobs: Awaitable[Result | None]) -> Result | None:
-    """The outcome of the first job to return or raise. The others are cancelled."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+async def _first(*awaitables: Awaitable[Result | None]) -> Result | None:
+    """The outcome of the first awaitable to return or raise. The others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return done.pop().result()

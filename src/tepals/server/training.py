@@ -82,7 +82,7 @@ class TrainingQueue:
         self._queues: dict[str, deque[TrainingJob]] = {}  # by peer; the first is served next
         self._kept: list[TrainingJob] = []  # finished forward passes with their activations, oldest first
 
-    def admit(self, span: Span) -> None:
+    def attach(self, span: Span) -> None:
         self._span = span
         self._size = TrainingSize.of(span.config)
         self._reserve = training_reserve(span.config)

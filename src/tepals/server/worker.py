@@ -22,17 +22,22 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _TRAINING_FRACTION = 0.2  # of the time, when inference would take it all
-_REPLAN_SECONDS = 1.0  # time alone can free pages, by making their holder idle
+_RESCHEDULE_SECONDS = 1.0  # time alone can free pages, by making their holder idle
 _SMOOTHING = 0.1
 
 
 class Worker:
-    """All bookkeeping stays on the event loop. The compute thread touches only tensors."""
+    """Runs passes one at a time. Scheduling stays on the event loop, and the compute thread touches only tensors."""
 
     def __init__(self, span: Span, handler: Handler, compute: ComputeThread, stall_timeout: float) -> None:
-        self._span, self._handler, self._compute, self._stall_timeout = span, handler, compute, stall_timeout
+        self._span = span
+        self._handler = handler
+        self._compute = compute
+        self._stall_timeout = stall_timeout
         self._sessions = handler.sessions
-        self._queue_seconds, self._busy_since, self._worked_at = 0.0, math.inf, 0.0
+        self._queue_seconds = 0.0
+        self._busy_since = math.inf
+        self._worked_at = 0.0
         self._stalled = f"its worker has made no progress for {stall_timeout:g} s"
 
     @property
@@ -69,15 +74,15 @@ class Worker:
             self._queue_seconds += _SMOOTHING * (now - job.arrived_at - self._queue_seconds)
 
     async def _tick(self) -> None:
-        """Heartbeats go on while the compute thread hangs, so only the server itself can tell its clients."""
+        """Wakes the scheduler, and is the watchdog: clients cannot see a hung compute thread, as heartbeats go on."""
         while True:
-            await asyncio.sleep(min(_REPLAN_SECONDS, self._stall_timeout / 4))
+            await asyncio.sleep(min(_RESCHEDULE_SECONDS, self._stall_timeout / 4))
             self._handler.changed.set()
             if time.monotonic() - self._busy_since > self._stall_timeout and self._handler.unavailable != self._stalled:
                 logger.error("Refusing sessions, as %s", self._stalled)
                 self._handler.unavailable = self._stalled
                 self._handler.refuse_all(self._stalled)
-            if time.monotonic() - self._worked_at > _REPLAN_SECONDS:
+            if time.monotonic() - self._worked_at > _RESCHEDULE_SECONDS:
                 self._queue_seconds = 0.0
 
     async def _train(self, job: TrainingJob) -> None:
@@ -126,10 +131,12 @@ class Worker:
             await self._run_pass({job: segment})
 
     async def _watched(self, work: Callable[[], Result]) -> Result:
+        """Runs `work` on the compute thread, under the watchdog."""
         self._busy_since = time.monotonic()
         try:
             return await self._compute.run(work)
         finally:
-            self._busy_since, self._worked_at = math.inf, time.monotonic()
+            self._busy_since = math.inf
+            self._worked_at = time.monotonic()
             if self._handler.unavailable == self._stalled:
                 self._handler.unavailable = None

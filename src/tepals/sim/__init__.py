@@ -1,1 +1,1 @@
-"""A large swarm in virtual time, placed and routed by core's own code."""
+"""Simulates a large swarm in virtual time, with the real placement and routing code."""

@@ -1,4 +1,4 @@
-"""What simulations tell an operator."""
+"""Summarises a simulation, and searches for the number of servers that a model needs."""
 
 import statistics
 from bisect import bisect_left
@@ -11,7 +11,7 @@ from tepals.sim.swarm import Sample, Simulation
 from tepals.sim.world import World
 
 MOST_SERVERS = 2048  # that a search tries
-_WARM_UP = 0.1  # the share of a run that is left out, as the first downloads are under way
+_WARM_UP = 0.1  # the fraction of a run that is left out, as the first downloads are under way
 
 
 class Summary(NamedTuple):
@@ -19,7 +19,7 @@ class Summary(NamedTuple):
     online: float
     speed: float  # these three are medians, over the times at which the model worked
     capacity: float
-    balance: float  # the capacity, as a share of its bound
+    balance: float  # the capacity, as a fraction of its bound
     moves: int
 
 
@@ -37,13 +37,14 @@ def summarize(samples: Sequence[Sample]) -> Summary:
 
 
 def servers_needed(world: World, kind: str, availability: float) -> tuple[int, Summary] | None:
-    """About the fewest volunteers of one kind that keep the model working for that share of the time."""
+    """About the fewest volunteers of one kind that keep the model working for that fraction of the time."""
     if not (length := world.span_length(kind)):
         return None
 
     def is_enough(count: int) -> bool:
-        """It stops as soon as too much time is lost."""
-        simulation, skipped = Simulation(replace(world, servers={kind: count})), int(_WARM_UP * world.ticks)
+        """Simulates `count` volunteers, and stops early once the outages are too long."""
+        simulation = Simulation(replace(world, servers={kind: count}))
+        skipped = int(_WARM_UP * world.ticks)
         outages = (not simulation.tick().capacity and tick >= skipped for tick in range(world.ticks))
         return all(lost <= (1 - availability) * (world.ticks - skipped) for lost in accumulate(outages))
 

@@ -1,4 +1,4 @@
-"""Volunteers come, choose, download, move and go, a tick at a time. After each, a client looks for a route."""
+"""The simulation's loop. In each tick volunteers join, choose spans, download, move and leave; a client then routes."""
 
 import math
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ _TICKS_A_ROUTE = 10
 
 
 class Sample(NamedTuple):
+    """The swarm's state after one tick."""
+
     time: float
     online: int
     capacity: float  # tokens a second through the weakest block. 0 means that the model does not work
@@ -43,8 +45,10 @@ class _Volunteer:
 
 class Simulation:
     def __init__(self, world: World) -> None:
-        self._world, self._rng, self._now = world, Random(world.seed), 0.0
-        self._clients = Random(world.seed)  # apart, so that looking at a swarm does not change its fate
+        self._world = world
+        self._rng = Random(world.seed)
+        self._now = 0.0
+        self._clients = Random(world.seed)  # a separate generator, so that sampling routes does not change the run
         kinds = [kind for kind, count in world.servers.items() if world.span_length(kind) for _ in range(count)]
         self._rng.shuffle(kinds)
         self._volunteers = {
@@ -68,7 +72,8 @@ class Simulation:
                 self.switch(volunteer.peer)
             elif volunteer.record and volunteer.record.state == JOINING and volunteer.ready_at <= self._now:
                 speed = self._world.throughput(volunteer.kind)  # it is measured only once the blocks are loaded
-                volunteer.record, self._is_settled = replace(volunteer.record, state=ONLINE, throughput=speed), False
+                volunteer.record = replace(volunteer.record, state=ONLINE, throughput=speed)
+                self._is_settled = False
                 volunteer.on_disk.update(volunteer.record.blocks.indices)
         moves = 0
         if not self._is_settled:
@@ -76,14 +81,18 @@ class Simulation:
                 self._take(peer, span)
             while moves < _MOVES_A_TICK and self._move_one():
                 moves += 1
-            self._is_settled, self._capacity = not moves, self._placement().capacity(ONLINE)
-        capacity, online = min(self._capacity), [record for record in self.records if record.state == ONLINE]
+            self._is_settled = not moves
+            self._capacity = self._placement().capacity(ONLINE)
+        capacity = min(self._capacity)
+        online = [record for record in self.records if record.state == ONLINE]
         seen = self._speed(online) if routes and capacity else None
         return Sample(self._now, len(online), capacity, sum(self._capacity) / len(self._capacity), seen, moves)
 
     def switch(self, peer: str) -> None:
         """Turns a volunteer's machine on or off."""
-        world, volunteer, self._is_settled = self._world, self._volunteers[peer], False
+        world = self._world
+        volunteer = self._volunteers[peer]
+        self._is_settled = False
         mean = world.downtime if volunteer.record else world.uptime
         volunteer.switches_at = self._now + self._rng.expovariate(1 / mean) if world.uptime else math.inf
         volunteer.record = None if volunteer.record else self._new_record(volunteer)
@@ -114,7 +123,8 @@ class Simulation:
         return Placement(self.records, self._world.model_blocks)
 
     def _take(self, peer: str, span: Blocks) -> None:
-        volunteer, world = self._volunteers[peer], self._world
+        world = self._world
+        volunteer = self._volunteers[peer]
         assert volunteer.record is not None
         volunteer.record = replace(volunteer.record, state=JOINING, start=span.start, end=span.end)
         missing = len(set(span.indices) - volunteer.on_disk)
@@ -122,7 +132,7 @@ class Simulation:
 
     def _move_one(self) -> bool:
         placement = self._placement()
-        # Servers that are alike would answer alike.
+        # Servers with the same span and device would decide alike, so one of each is asked.
         for record in {(each.start, each.device): each for each in placement.records if each.state == ONLINE}.values():
             if span := placement.better_span(record, USUAL_QUALITY):
                 self._take(record.peer, span)
@@ -130,8 +140,9 @@ class Simulation:
         return False
 
     def _speed(self, online: list[ServerRecord]) -> float:
-        """The route is chosen from what records say, and timed on the world's own links."""
-        world, home = self._world, self._clients.randrange(self._world.regions)
+        """One client's tokens a second. Its route is chosen from the records, and timed on the world's true links."""
+        world = self._world
+        home = self._clients.randrange(world.regions)
         region = {record.peer: self._volunteers[record.peer].region for record in online}
         fastest = sorted(online, key=lambda record: -record.throughput)
         successors = {

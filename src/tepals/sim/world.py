@@ -35,8 +35,8 @@ class World:
     block_bytes: int
     servers: Mapping[str, int]  # volunteers, by their kind of machine. Each comes and goes
     regions: int = 3
-    near_rtt: float = 0.02  # within a region
-    far_rtt: float = 0.12
+    local_rtt: float = 0.02  # within a region
+    remote_rtt: float = 0.12  # between regions
     uptime: float = 8 * HOUR  # on average; 0 is for ever
     downtime: float = 4 * HOUR
     download: float = 12.5e6  # bytes a second
@@ -54,4 +54,4 @@ class World:
         return 1 / (self.block_bytes / (_USABLE_BANDWIDTH * MACHINES[kind].bandwidth) + _BLOCK_OVERHEAD_SECONDS)
 
     def rtt(self, region: int, other: int) -> float:
-        return self.near_rtt if region == other else self.far_rtt
+        return self.local_rtt if region == other else self.remote_rtt
