@@ -1,3 +1,4 @@
+import runpy
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from tepals.cli.main import build_parser
 from tepals.core.blocks import Blocks
 from tests import sabotage
 from tests.models import assert_close, tokens
-from tests.swarm import free_port, record_of, wait_until
+from tests.swarm import free_port, record_of
 
 LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
 
@@ -54,8 +55,8 @@ def test_flags_take_dashes_or_underscores():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_mistake_gets_one_line_and_no_announcement(swarm, llama, flags, cause):
-    server = swarm.launch(llama, "0:8", *flags)
+def test_a_mistake_gets_one_line_and_no_announcement(shared, llama, flags, cause):
+    server = shared.launch(llama, "0:8", *flags)
     assert server.exit_code() in (1, 2)
     (complaint,) = [line for line in server.log.splitlines() if " INFO " not in line]
     assert cause in complaint and "Loading" not in server.log
@@ -69,11 +70,11 @@ def test_a_missing_model_or_swarm_is_named(swarm, words, cause):
     assert server.exit_code() == 1 and cause in server.log and len(server.log.splitlines()) == 1
 
 
-def test_a_busy_port_or_identity_is_named(swarm, llama):
-    port = swarm.address.split("/")[4]
-    (key,) = swarm.folder.glob("machine0/**/*.key")
+def test_a_busy_port_or_identity_is_named(shared, llama):
+    port = shared.address.split("/")[4]
+    (key,) = shared.folder.glob("machine0/**/*.key")
     for flags, cause in [(["--port", port], "already in use"), (["--identity_path", key], "Another process is using")]:
-        server = swarm.command("serve", llama, "--new_swarm", *flags)
+        server = shared.command("serve", llama, "--new_swarm", *flags)
         assert server.exit_code() == 1 and cause in server.log.splitlines()[-1]
 
 
@@ -93,20 +94,20 @@ def test_a_bootstrap_node_writes_a_config_that_joins_its_private_swarm_by_name(s
     assert "/dns4/localhost" in file.read_text()
 
 
-def test_doctor_passes_a_sound_machine_and_says_what_to_fix_on_another(swarm, tmp_path):
-    (tmp_path / "serve.yml").write_text(f"model: m\nmax_memory: 6GiB\ninitial_peers: [{swarm.address}]")
-    sound = swarm.command("doctor", "-c", tmp_path / "serve.yml", "--device", "cpu", *LOOPBACK)
+def test_doctor_passes_a_sound_machine_and_says_what_to_fix_on_another(shared, tmp_path):
+    (tmp_path / "serve.yml").write_text(f"model: m\nmax_memory: 6GiB\ninitial_peers: [{shared.address}]")
+    sound = shared.command("doctor", "-c", tmp_path / "serve.yml", "--device", "cpu", *LOOPBACK)
     (tmp_path / "file").touch()
     flags = [
         "--initial_peers",
-        swarm.address,
+        shared.address,
         "--device",
         "cuda:99",
         "--cache_dir",
         tmp_path / "file" / "cache",
         *LOOPBACK,
     ]
-    broken = swarm.command("doctor", *flags, sabotage=partial(sabotage.clock_ahead, 10))
+    broken = shared.command("doctor", *flags, sabotage=partial(sabotage.clock_ahead, 10))
     assert (sound.exit_code(), [line[:2] for line in sound.log.splitlines()]) == (0, ["ok"] * 4)
     assert broken.exit_code() == 1
     for line, cure in zip(broken.log.splitlines()[1:], ["--device cpu", "--cache_dir", "NTP"], strict=True):
@@ -125,20 +126,16 @@ def test_a_server_can_start_a_swarm_and_withdraws_when_stopped(swarm, llama, loc
     assert_close(remote(tokens(1, 4)).logits, local(tokens(1, 4)).logits)
 
 
-def test_petals_entry_points_start_a_swarm(tmp_path, llama):
-    processes = []
+def run_as_main(module, *words):
+    """What `python -m` does, in a peer that has the libraries loaded."""
+    sys.argv[1:] = words
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
 
-    def start(module, *words, until):
-        with (log := tmp_path / module).open("w") as output:
-            command = [sys.executable, "-m", f"tepals.cli.{module}", *words, "--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
-            processes.append(subprocess.Popen(command, stdout=output, stderr=output))
-        wait_until(lambda: until in log.read_text() or processes[-1].poll() is not None, until)
-        return log.read_text()
 
-    try:
-        address = start("run_dht", until="/p2p/").split()[-1]
-        assert "Started: blocks 0:8" in start("run_server", llama, "--initial_peers", address, until="Started")
-    finally:
-        for process in processes:
-            process.terminate()
-    assert [process.wait() for process in processes] == [0, 0]
+def test_petals_entry_points_start_a_swarm(swarm, llama):
+    node = swarm.spawn(run_as_main, "tepals.cli.run_dht", *LOOPBACK)
+    server = swarm.spawn(run_as_main, "tepals.cli.run_server", llama, "--initial_peers", node.address, *LOOPBACK)
+    assert "Started: blocks 0:8" in server.started().log
+    for peer in (node, server):
+        peer.signal(signal.SIGTERM)
+    assert [node.exit_code(), server.exit_code()] == [0, 0]

@@ -47,9 +47,14 @@ def alive(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_installed_from_git_by_way_of_a_wheel_it_answers_each_piped_line(tmp_path):
+def descriptor(pid, number):
+    return Path(f"/proc/{pid}/fd/{number}").readlink()
+
+
+def test_installed_from_git_by_way_of_a_wheel_it_answers_each_piped_line(tmp_path, monkeypatch):
     """Dependencies come from this environment, to keep the test short. Tepals itself comes only from the wheel."""
     need_program("git")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     repository, venv = tmp_path / "repository", tmp_path / "venv"
     shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     for words in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm test"):
@@ -68,19 +73,27 @@ def test_installed_from_git_by_way_of_a_wheel_it_answers_each_piped_line(tmp_pat
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     assert str(venv) in run(venv / "bin/python", "-c", "import tepals; print(tepals.__file__)", cwd=tmp_path).stdout
 
+    (temporary := tmp_path / ("too long for a socket " * 5)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
     done = run(venv / "bin/tepals", "demo", "--max_new_tokens", "12", input="Hello!\n\nAnd goodbye.\n", cwd=tmp_path)
     assert done.stdout.startswith(local_reply(SMOL, "Hello!", max_new_tokens=12) + "\n")
     assert len(re.findall(r"tokens/s .* 0:10 on \S+ → 10:20 on \S+ → 20:30 on \S+\n", done.stderr)) == 2
     assert not any(psutil.pid_exists(int(pid)) for pid in re.findall(r"Server (\d+)", done.stderr))
     assert "resource_tracker" not in done.stderr
+    assert not list(temporary.glob("pymp-*"))
+
+
+@pytest.fixture(scope="module")
+def served(shared, babbler):
+    shared.serve(babbler, "0:8")
+    return shared
 
 
 @pytest.mark.parametrize(("flags", "options"), [([], {}), (["--temperature", "0"], {"do_sample": False})], ids=str)
-def test_chat_samples_as_the_generation_config_says_unless_flags_differ(swarm, babbler, tmp_path, flags, options):
-    swarm.serve(babbler, "0:8")
+def test_chat_samples_as_the_generation_config_says_unless_flags_differ(served, babbler, tmp_path, flags, options):
     (question := tmp_path / "question").write_text("Hi\n")
     words = ["chat", babbler, "--seed", "5", "--max_new_tokens", "10", *flags]
-    chat = swarm.command(*words, sabotage=partial(pipe_in, question, swarm.address))
+    chat = served.command(*words, sabotage=partial(pipe_in, question, served.address))
     local_model(babbler)
     torch.manual_seed(5)
     assert (
@@ -88,8 +101,8 @@ def test_chat_samples_as_the_generation_config_says_unless_flags_differ(swarm, b
     )
 
 
-def test_chat_names_a_missing_tokenizer(steady, swarm, llama):
-    chat = swarm.command("chat", llama, "--initial_peers", steady.address)
+def test_chat_names_a_missing_tokenizer(shared, llama):
+    chat = shared.command("chat", llama, "--initial_peers", shared.address)
     assert chat.exit_code() == 1 and "tokenizer" in chat.log.splitlines()[-1]
 
 
@@ -108,6 +121,10 @@ def test_ctrl_c_in_a_terminal_leaves_no_process(babbler, tmp_path):
         screen_has("Ctrl-D quits")
         family = psutil.Process(int(tmux("display-message", "-p", "#{pane_pid}"))).children(recursive=True)
         assert len(family) >= 12  # a chat, a bootstrap node, two servers, a monitor and a gateway, with daemons
+        server = int(re.search(r"Server (\d+)", tmux("capture-pane", "-p", "-J", "-S", "-"))[1])
+        assert descriptor(server, 0) == Path(os.devnull)
+        assert psutil.Process(server).terminal() is None
+        folder = descriptor(server, 1).parent
         monitor = re.search(r"Health monitor: (\S+)", tmux("capture-pane", "-p", "-J", "-S", "-"))[1]
         wait_until(lambda: '"healthy"' in httpx2.get(f"{monitor}/api/v1/state").text, "the monitor")
         gateway = re.search(r"OpenAI API: (\S+)", tmux("capture-pane", "-p", "-J", "-S", "-"))[1]
@@ -118,6 +135,7 @@ def test_ctrl_c_in_a_terminal_leaves_no_process(babbler, tmp_path):
         screen_has("exit code 130")
         wait_until(lambda: not alive(family), "the swarm to stop")
         assert "Traceback" not in tmux("capture-pane", "-p", "-S", "-")
+        assert not folder.exists()
     finally:
         tmux("kill-server")
 
@@ -125,10 +143,13 @@ def test_ctrl_c_in_a_terminal_leaves_no_process(babbler, tmp_path):
 def test_the_swarm_ends_even_if_the_demo_is_killed(babbler):
     command = [sys.executable, "-m", "tepals", "demo", babbler, "--servers", "1"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as demo:
+        server = next(found[1] for line in demo.stderr if (found := re.match(r"Server (\d+)", line)))
+        folder = descriptor(server, 1).parent
         assert any(line.startswith("Route:") for line in demo.stderr)
         family = psutil.Process(demo.pid).children(recursive=True)
         demo.kill()
     wait_until(lambda: not alive(family), "the servers and daemons to stop")
+    assert not folder.exists()
 
 
 def test_ctrl_c_while_the_swarm_starts_prints_no_traceback(babbler):
@@ -145,26 +166,21 @@ def test_ctrl_c_while_the_swarm_starts_prints_no_traceback(babbler):
     assert demo.returncode == 130
 
 
-@pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
-def test_a_local_swarm_detaches_its_children_and_leaves_nothing_behind(tmp_path, start_method):
-    script = f"""
+def test_where_forking_is_unsafe_children_are_spawned_and_a_crashed_one_leaves_no_daemon():
+    script = """
 import os, psutil
 from tepals.cli import local_swarm
-local_swarm._START_METHOD = {start_method!r}
+local_swarm._START_METHOD = "spawn"
 with local_swarm.LocalSwarm() as swarm:
     swarm.start_bootstrap()
     (node,) = swarm._children
     (daemon,) = psutil.Process(node.pid).children()
-    assert os.readlink(f"/proc/{{node.pid}}/fd/0") == os.devnull
-    assert os.getsid(node.pid) != os.getsid(0)
     os.kill(node.pid, 9)
 print(daemon.pid, node.log.parent, flush=True)
 os._exit(0)
 """
-    (temporary := tmp_path / ("long" * 30)).mkdir()
-    done = run(sys.executable, "-c", script, input="", env=os.environ | {"TMPDIR": str(temporary)})
+    done = run(sys.executable, "-c", script)
     daemon, folder = done.stdout.split()
-    assert not alive(process for process in psutil.process_iter() if process.pid == int(daemon))
+    wait_until(lambda: not alive(p for p in psutil.process_iter() if p.pid == int(daemon)), "the daemon to stop")
     assert not Path(folder).exists()
-    assert not list(temporary.glob("pymp-*"))
     assert done.stderr == ""

@@ -9,16 +9,15 @@ from playwright.sync_api import expect
 from tests import sabotage
 from tests.browser import HOSTILE
 from tests.gateway.callers import metric, start_gateway
-from tests.swarm import Swarm, wait_until
+from tests.swarm import wait_until
 
 STORED_IN_FORMAT_1 = {"id": "a", "updated": 1, "messages": [{"role": "user", "content": "Old question"}]}
 
 
 @pytest.fixture(scope="module")
-def gateway(tmp_path_factory, babbler):
-    with Swarm(tmp_path_factory.mktemp("chat")) as swarm:
-        swarm.serve(babbler, "0:8")
-        yield start_gateway(swarm, babbler)
+def gateway(shared, babbler):
+    shared.serve(babbler, "0:8")
+    return start_gateway(shared, babbler)
 
 
 def send(page, text):

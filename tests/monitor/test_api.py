@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import signal
+import socket
 from functools import partial
 
 import httpx2
@@ -141,7 +142,7 @@ def test_status_skips_malformed_records_and_its_exit_code_follows_the_models(swa
 
 
 def test_a_busy_port_or_no_peers_is_one_line(swarm):
-    port = swarm.site("monitor").url.rpartition(":")[2]
-    for flags, cause in (["--port", port], "already in use"), (["--port", "0"], "--initial_peers"):
-        second = swarm.command("monitor", *flags)
-        assert second.exit_code() == 1 and cause in second.log and len(second.log.splitlines()) == 1
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        for port, cause in (busy.getsockname()[1], "already in use"), (0, "--initial_peers"):
+            monitor = swarm.command("monitor", "--port", port)
+            assert monitor.exit_code() == 1 and cause in monitor.log and len(monitor.log.splitlines()) == 1
