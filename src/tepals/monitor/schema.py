@@ -86,7 +86,7 @@ class ModelReport(Model):
     capacity: list[float] = Field(description="Each block's tokens a second, over its online servers")
     bottleneck: list[Range] = Field(description="The blocks with the least capacity")
     needed: Range = Field(
-        description="Where a new server would help most, once those that are joining have load_completer"
+        description="Where a new server would help most, once those that are joining have joined"
     )
     route: Route | None
     commands: Commands
