@@ -85,9 +85,7 @@ class ModelReport(Model):
     holders: list[int] = Field(description="Each block's online servers")
     capacity: list[float] = Field(description="Each block's tokens a second, over its online servers")
     bottleneck: list[Range] = Field(description="The blocks with the least capacity")
-    needed: Range = Field(
-        description="Where a new server would help most, once those that are joining have joined"
-    )
+    needed: Range = Field(description="Where a new server would help most, once those that are joining have joined")
     route: Route | None
     commands: Commands
     server_rows: list[ServerRow] = Field(description="The online, joining and unreachable servers")
