@@ -97,16 +97,17 @@ def liars(clients=20):
 
         def request():
             remote.transformer.h(states(1, 8))
-            wait_until(lambda: not manager.connection().view._tasks, "audits to end")
+            wait_until(lambda: not manager.connection().servers._tasks, "audits to end")
+
+        def is_caught(liar):
+            return manager.connection().servers.reputation.is_wrong(liar.id)
 
         for how, liar in ("skip", tamperer), ("noise", tamperer), ("other weights", impostor):
             switch.write_text(how)
             remote.config.allowed_servers, counts = [liar.id, *others], []
             for _ in range(clients):
                 manager.shutdown()  # it forgets all that it has learnt
-                counts.append(
-                    next((n for n in range(1, 200) if request() or manager.connection().view.is_wrong(liar.id)), 200)
-                )
+                counts.append(next((n for n in range(1, 200) if request() or is_caught(liar)), 200))
             print(f"{how}: {clients} clients needed {statistics.median(counts):g} requests, at most {max(counts)}")
         remote.config.allowed_servers = others
         asked.clear()

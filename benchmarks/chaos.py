@@ -104,7 +104,7 @@ class Chaos:
             self.cables.set(nth)
         elif fault.endswith("daemon"):
             parent = psutil.Process(peer.process.pid if fault == "dead daemon" else None)
-            ours = self.remote.remote_blocks.sequence_manager.connection().view._node.daemon.p2p._child.pid
+            ours = self.remote.remote_blocks.sequence_manager.connection().servers._node.daemon.p2p._child.pid
             (daemon,) = [child for child in parent.children() if fault == "dead daemon" or child.pid == ours]
             daemon.kill()
             time.sleep(2)

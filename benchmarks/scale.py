@@ -12,7 +12,7 @@ import msgspec
 from benchmarks.monitor import BLOCKS, synthetic
 from tepals.client.config import ClientConfig
 from tepals.client.swarm.planner import Planner
-from tepals.client.swarm.servers import SwarmView
+from tepals.client.swarm.servers import Servers
 from tepals.core.blocks import Blocks
 from tepals.core.limits import MAX_BUCKET_BYTES
 from tepals.core.records import ONLINE
@@ -30,16 +30,16 @@ NODES = 8
 async def routing(identities):
     """As a client does it, from its records to a route."""
     rng, settings, whole = Random(0), ClientConfig(), Blocks(0, BLOCKS)
-    view = SwarmView(None, "0" * 32, lambda: settings)
+    servers = Servers(None, "0" * 32, lambda: settings)
     for record in synthetic(identities, rng):
-        view._on_record(record)
-        view._servers[record.peer].rtt = rng.uniform(0.01, 0.2)
-    planner, seconds, routes = Planner(view, settings, Attempts(settings, 0), 512, 512), [], []
+        servers._on_record(record)
+        servers.reputation.note_rtt(record.peer, rng.uniform(0.01, 0.2))
+    planner, seconds, routes = Planner(servers, settings, Attempts(settings, 0), 512, 512), [], []
     for _ in range(21):
         began = time.perf_counter()
         routes.append(await planner.route(whole))
         seconds.append(time.perf_counter() - began)
-    candidates = view.candidates(view.records(settings), 512, {})
+    candidates = servers.reputation.candidates(servers.records(settings), 512, {})
     loss = statistics.median(step_seconds(each, candidates) for each in routes) / step_seconds(
         best_route(candidates, whole, rng), candidates
     )

@@ -197,4 +197,4 @@ def record_of(client, server):
     """A server's record, as the directory has it now."""
     manager = client.remote_blocks.sequence_manager
     manager.update()
-    return manager.connection().view.record(server.id)
+    return manager.connection().servers.record(server.id)

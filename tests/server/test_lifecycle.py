@@ -144,7 +144,7 @@ def test_a_restarted_server_keeps_its_identity_beside_another_on_its_machine(swa
         assert_exact(remote, local)
     manager = remote.remote_blocks.sequence_manager
     manager.update()
-    assert len(ids) == 2 and {record.peer for record in manager.connection().view.records(manager.settings())} == ids
+    assert len(ids) == 2 and {record.peer for record in manager.connection().servers.records(manager.settings())} == ids
 
 
 def test_a_server_that_loads_slowly_is_joining_and_not_routed_to(swarm, llama, local, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from tepals.client.session.prefix_cache import prefix_cache_of
 from tepals.core import limits
 from tepals.core.frames import PREFIX, Frame, FrameReader, encode_frame
 from tepals.core.messages import (
@@ -139,8 +140,8 @@ def test_cancelled_steps_are_not_waited_for_nor_run_when_they_come_late(exchange
 def test_only_a_parked_session_of_the_same_peer_is_a_source(exchange, remote):
     with remote.use_session(None):
         remote.generate(tokens(1, 70), max_new_tokens=1)
-    prefixes = remote.remote_blocks.sequence_manager.connection().prefixes
-    theirs = wait_until(lambda: prefixes._parked, "the session to be parked")[-1].hops[0]._key
+    prefixes = prefix_cache_of(remote.remote_blocks.sequence_manager.connection().servers)
+    theirs = wait_until(lambda: prefixes._parked, "the session to be parked")[-1].channels[0].hop.key
     opens = [
         Frame(Open(bytes([nth] * 16), remote.config.fingerprint, 0, 4, 0.0, "", key))
         for nth, key in enumerate([theirs, KEY, KEY], 1)

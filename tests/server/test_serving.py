@@ -41,7 +41,7 @@ def test_a_value_too_large_for_float16_is_noticed_and_routed_around(swarm, llama
     with pytest.raises(tepals.PrecisionError, match=r"blocks 0:8 .*float16"):
         remote.model.layers(hidden)
     assert remote.model.layers(states(1, 4)).isfinite().all()
-    assert not remote.remote_blocks.sequence_manager.connection().view.is_banned(narrow.id)
+    assert not remote.remote_blocks.sequence_manager.connection().servers.reputation.is_banned(narrow.id)
     swarm.serve(llama, "0:8", flags=["--throughput", "1"])
     torch.testing.assert_close(remote.model.layers(hidden), local_blocks(llama, hidden), atol=1e-3, rtol=1e-6)
 

@@ -66,7 +66,7 @@ def run_chat(args: argparse.Namespace, settings: dict[str, Any]) -> int:
     if not args.verbose:
         logging.getLogger("tepals").setLevel(logging.WARNING)
 
-    from tepals.client.session.pipeline import format_route
+    from tepals.client.swarm.planner import format_route
     from tepals.client.text.chat import Chat
     from tepals.client.text.prompts import can_chat
 
@@ -129,7 +129,7 @@ def _sampling(args: argparse.Namespace, generation_config: Any) -> "Sampling":
 
 
 def _summary(reply: "Reply") -> str:
-    from tepals.client.session.pipeline import format_route
+    from tepals.client.swarm.planner import format_route
 
     parts = [
         f"{reply.tokens} tokens" + (", cut short" if reply.cut_short else ""),

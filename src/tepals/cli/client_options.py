@@ -67,7 +67,7 @@ def load_completer(args: argparse.Namespace, settings: dict[str, Any]) -> Iterat
     """Loads the model's client, tokenizer and draft model, and disconnects from the swarm on exit."""
     from tepals.client.hf.auto import AutoDistributedModelForCausalLM
     from tepals.client.speculation.draft_model import load_draft_model
-    from tepals.client.speculation.drafting import NO_DRAFTS, Drafting, check_vocabulary
+    from tepals.client.speculation.lookahead import NO_DRAFTS, Drafting, check_vocabulary
     from tepals.client.text.completion import Completer
     from tepals.client.text.prompts import load_processor, load_tokenizer
     from tepals.model.checkpoint.checkpoint import Checkpoint

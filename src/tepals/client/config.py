@@ -35,7 +35,7 @@ class ClientConfig(RetryPolicy):
     prefix_cache: bool = True
     """Whether servers keep a finished generation's cache, for a later prompt of this client that begins alike."""
     audit_rate: float = 0.04
-    """The share of sessions in which a server's work is repeated on another."""
+    """The fraction of sessions in which a server's work is repeated on another."""
     strict_audit: bool = False
     """Whether all work is repeated, and compared before a step returns."""
     audit_download: bool = False

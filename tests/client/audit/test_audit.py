@@ -48,7 +48,7 @@ def client(shared, cast, llama):
 
 
 def is_wrong(remote, peer):
-    return remote.remote_blocks.sequence_manager.connection().view.is_wrong(peer)
+    return remote.remote_blocks.sequence_manager.connection().servers.reputation.is_wrong(peer)
 
 
 @pytest.mark.parametrize("how", ["skip", "noise"])
@@ -92,8 +92,8 @@ def test_a_lying_witness_is_the_one_that_is_banned(client, cast, llama):
     remote = client("skip", "honest", strict_audit=False)
     with remote.transformer.h[:4].inference_session() as session:
         remote.config.allowed_servers, remote.config.strict_audit = [cast.impostor, cast.honest, cast.spare], True
-        view = remote.remote_blocks.sequence_manager.connection().view
-        view.note_busy(cast.spare), remote.remote_blocks.sequence_manager.update()
+        reputation = remote.remote_blocks.sequence_manager.connection().servers.reputation
+        reputation.note_busy(cast.spare), remote.remote_blocks.sequence_manager.update()
         assert_close(session.step(states(1, 5)), local_blocks(llama, states(1, 5), 0, 4))
     assert [is_wrong(remote, peer) for peer in (cast.impostor, cast.honest, cast.spare)] == [True, False, False]
 
@@ -102,8 +102,8 @@ def test_with_no_third_server_the_error_names_both_unless_the_client_may_compute
     remote = client("skip", "liar", "honest", audit_rate=1)
     with suppress(tepals.DisputeError):  # the audit may be quicker than the step
         remote(PROMPT)
-    view = remote.remote_blocks.sequence_manager.connection().view
-    wait_until(lambda: view.is_disputed(cast.liar, Blocks(0, 4)), "the dispute")
+    reputation = remote.remote_blocks.sequence_manager.connection().servers.reputation
+    wait_until(lambda: reputation.is_disputed(cast.liar, Blocks(0, 4)), "the dispute")
     with pytest.raises(tepals.DisputeError, match=f"{cast.liar} and {cast.honest}.*blocks 0:4"):
         remote(PROMPT)
     remote.config.blocked_servers = [cast.honest]

@@ -209,6 +209,6 @@ def test_nothing_draws_from_the_global_generator(steady, llama):
 def test_bad_input_is_refused_with_its_cause_and_bans_nobody(steady, remote, local, arguments, cause):
     with pytest.raises(tepals.InvalidRequestError, match=cause):
         remote(**arguments)
-    view = remote.remote_blocks.sequence_manager.connection().view
-    assert not any(view.is_banned(server.id) for server in steady.llama_servers)
+    reputation = remote.remote_blocks.sequence_manager.connection().servers.reputation
+    assert not any(reputation.is_banned(server.id) for server in steady.llama_servers)
     assert_close(remote(tokens(1, 3)).logits, local(tokens(1, 3)).logits)

@@ -94,8 +94,8 @@ def test_a_replacement_is_killed_in_mid_replay(swarm, llama, monkeypatch):
 
     def send_and_strike(hop, chunk, *rest):
         if chunk.position == 640 and not struck:
-            struck.append(servers[hop.peer].kill())
-        send(hop, chunk, *rest)
+            struck.append(servers[hop.span.peer_id].kill())
+        return send(hop, chunk, *rest)
 
     with swarm.client(llama).inference_session() as session:
         session.step(hidden[:, :-1])
@@ -204,7 +204,7 @@ def test_a_server_that_returns_nonsense_is_banned(swarm, llama, local, how):
     swarm.serve(llama, "0:8", flags=["--throughput", "1"])
     remote = swarm.client(llama)
     assert_same(remote.generate(PROMPT, **exactly(5)), local.generate(PROMPT, **exactly(5)))
-    assert remote.remote_blocks.sequence_manager.connection().view.is_banned(liar.id)
+    assert remote.remote_blocks.sequence_manager.connection().servers.reputation.is_banned(liar.id)
 
 
 @pytest.mark.parametrize(

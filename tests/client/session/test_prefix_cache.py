@@ -17,7 +17,7 @@ def starts(monkeypatch):
     """The position of each step that this process sends."""
     positions, send = [], Hop.send
     monkeypatch.setattr(
-        Hop, "send", lambda hop, chunk, *rest: (positions.append(chunk.position), send(hop, chunk, *rest))
+        Hop, "send", lambda hop, chunk, *rest: positions.append(chunk.position) or send(hop, chunk, *rest)
     )
     return positions
 
@@ -83,13 +83,13 @@ def test_a_prefix_gives_way_under_pressure_and_a_session_that_began_from_one_sur
 
 
 def test_generation_gets_only_its_last_position_back_from_the_last_hop(remote, monkeypatch):
-    lengths, on_output = {4: 0, 8: 0}, Hop._on_output
+    lengths, on_output = {4: 0, 8: 0}, Hop._receive_output
 
     def count(hop, number, frame):
         lengths[hop.span.end] += frame.tensors["hidden"].shape[1]
         on_output(hop, number, frame)
 
-    monkeypatch.setattr(Hop, "_on_output", count)
+    monkeypatch.setattr(Hop, "_receive_output", count)
     remote.generate(tokens(1, 150, seed=11), **exactly(1))
     assert lengths == {4: 150, 8: 1}
 
@@ -98,9 +98,11 @@ def test_generation_gets_only_its_last_position_back_from_the_last_hop(remote, m
     ("compression", "share", "error"), [("float16", 0.5, 1e-3), ("bfloat16", 0.5, 1e-2), ("int8", 0.3, 2e-2)]
 )
 def test_compression_saves_bytes_and_survives_outliers(remote, llama, monkeypatch, compression, share, error):
-    hidden, received, on_output = states(2, 20), [], Hop._on_output
+    hidden, received, on_output = states(2, 20), [], Hop._receive_output
     hidden[:, :, 5] *= 50
-    monkeypatch.setattr(Hop, "_on_output", lambda *args: (received.extend(args[2].tensors.values()), on_output(*args)))
+    monkeypatch.setattr(
+        Hop, "_receive_output", lambda *args: (received.extend(args[2].tensors.values()), on_output(*args))
+    )
     monkeypatch.setattr(remote.config, "compression", compression)
     output, expected = remote.transformer.h(hidden), local_blocks(llama, hidden)
     assert sum(len(raw.data) for raw in received) <= 2 * share * hidden.nbytes and output.dtype == torch.float32

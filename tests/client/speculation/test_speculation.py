@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import tepals
 from tepals.client.session.hop import Hop
-from tepals.client.session.pipeline import Ring
+from tepals.client.session.pipeline import Pipeline
 from tepals.client.speculation.lookahead import speculator_of
 from tepals.core.speculation import MODEL, Pace
 from tests import sabotage
@@ -38,14 +38,14 @@ def eager(request, monkeypatch):
 
 @pytest.fixture
 def windows(monkeypatch):
-    """(position, length, errands already under way) of each step."""
-    seen, submit = [], Ring.submit
+    """(position, length, steps already under way) of each step."""
+    seen, submit = [], Pipeline.submit
 
-    def note(ring, errand):
-        seen.append((errand.chunks[0].position, errand.chunks[0].inputs.length, len(ring._errands)))
-        submit(ring, errand)
+    def note(pipeline, step):
+        seen.append((step[0].position, step[0].inputs.length, len(pipeline.steps)))
+        submit(pipeline, step)
 
-    monkeypatch.setattr(Ring, "submit", note)
+    monkeypatch.setattr(Pipeline, "submit", note)
     return seen
 
 
@@ -133,12 +133,12 @@ def test_far_away_windows_are_in_flight_stale_ones_are_cancelled_and_a_failover_
 ):
     swarm.serve(llama, "0:4", "4:8", "4:8", sabotage=partial(sabotage.distant, 0.15))
     remote, cancelled, cancel, in_flight = swarm.client(llama), [], Hop.cancel, []
-    monkeypatch.setattr(Hop, "cancel", lambda hop: (cancelled.extend(hop.flights), cancel(hop)))
+    monkeypatch.setattr(Hop, "cancel", lambda hop: cancelled.extend(hop.pending) or cancel(hop))
     monkeypatch.setattr(Pace, "follows_with", lambda *_: True)
     monkeypatch.setattr(Pace, "holds_up_for", lambda *_: False)
 
     def strike():
-        in_flight.append(len(session._ring._errands))
+        in_flight.append(len(session._driver._pipeline.steps))
         swarm.holder(session, 4).kill()
 
     with remote.inference_session() as session:

@@ -1,4 +1,7 @@
-"""Repeats one hop's work on other servers, beside the session, and finds out who is wrong if they disagree."""
+"""One audit: repeats a hop's work on a witness, beside the session, and finds out who is wrong if they disagree.
+
+docs/security.md has the rules, and `core/audit.py` the tolerances.
+"""
 
 import asyncio
 import logging
@@ -10,77 +13,83 @@ from typing import NamedTuple
 
 import torch
 
-from tepals.client.audit.witness import Opinion, Subject, Witness, compute_here, finest_holders
+from tepals.client.audit.witness import AuditContext, Computed, Witness, compute_here, most_precise_holders
 from tepals.client.config import ClientConfig
-from tepals.client.session.hop import Answer, Hop
+from tepals.client.session.hop import Hop
 from tepals.client.session.replay_log import Chunk
+from tepals.client.swarm.off_loop import off_loop
 from tepals.core.audit import Tally, tolerance
 from tepals.core.errors import CheckpointError, DisputeError, NoRouteError, TepalsError
 from tepals.core.records import ServerRecord
+from tepals.core.routing import RemoteSpan
 
 logger = logging.getLogger(__name__)
 
-_EXHIBITS = 12  # the latest chunks, on which a third opinion is compared
+_SAMPLES = 12  # the latest chunks, on which a tie-breaker is compared with both parties
 _WITNESSES = 4  # that a strict audit tries in a row
 
 
-class _Exhibit(NamedTuple):
+class _Answer(NamedTuple):
+    original: Chunk  # the session's
+    chunk: Chunk  # as the hop alone saw it
+    output: torch.Tensor
+
+
+class _Sample(NamedTuple):
     chunk: Chunk
-    claimed: torch.Tensor
-    second: torch.Tensor
-
-
-def distances(inputs: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-    """[rows, length]. An output may have only the last positions. The scale is one that a lone liar cannot inflate."""
-    length = min(ours.shape[1], theirs.shape[1])
-    inputs, ours, theirs = (each[:, each.shape[1] - length :].double() for each in (inputs, ours, theirs))
-    scale = torch.maximum(inputs.norm(dim=2), torch.minimum(ours.norm(dim=2), theirs.norm(dim=2)))
-    return torch.div((ours - theirs).norm(dim=2), scale.clamp(min=1e-30))
-
-
-def _count(tally: Tally, chunk: Chunk, ours: torch.Tensor, theirs: torch.Tensor) -> None:
-    apart = distances(chunk.inputs.hidden, ours, theirs)
-    start = chunk.inputs.length - apart.shape[1]
-    for real, row in zip(chunk.inputs.attended()[:, start:].tolist(), apart.tolist(), strict=True):
-        for nth in filter(real.__getitem__, range(len(row))):
-            tally.add(chunk.position + start + nth, row[nth])
+    claimed: torch.Tensor  # by the hop
+    second: torch.Tensor  # by the witness
 
 
 class Audit:
-    """When it ends, it has told the view of any wrong server. `spoiled_from` and `error` are for the session."""
+    """It records a wrong server in the client's `Reputation`. `wrong_from` and `error` are for the session."""
 
     def __init__(
-        self, subject: Subject, hop: Hop, settings: ClientConfig, strict: bool, news: Callable[[], None]
+        self, context: AuditContext, hop: Hop, settings: ClientConfig, strict: bool, on_progress: Callable[[], None]
     ) -> None:
-        self._subject, self._view, self.hop, self._settings, self._news = subject, subject.view, hop, settings, news
         self.strict = strict
         self.unchecked: set[Chunk] = set()
-        self.spoiled_from: int | None = None  # the position from which the hop's outputs were wrong
+        self.wrong_from: int | None = None  # the position from which the hop's outputs were wrong
         self.error: Exception | None = None
         self.has_ended = False
-        self._blocks, self._log, self._exhibits = hop.span.blocks, list[Chunk](), list[_Exhibit]()
-        self._waiting, self._arrived = deque[tuple[Chunk, Answer]](), asyncio.Event()
-        self._tally: Tally | None = None
-        self._wire = {settings.compression or "float32"}  # the precisions in which states travel
+        self._context = context
+        self._servers = context.servers
+        self._reputation = context.servers.reputation
+        self._hop = hop
+        self._peer = hop.span.peer_id
+        self._blocks = hop.span.blocks
+        self._settings = settings
+        self._on_progress = on_progress
+        self._answers = deque[_Answer]()  # that wait to be checked
+        self._changed = asyncio.Event()
+        self._hop_has_ended = False
+        self._checked: list[Chunk] = []
+        self._samples: list[_Sample] = []
+        self._wire_precisions = {settings.compression or "float32"}
         self._witness: Witness | None = None
+        self._tally: Tally | None = None
 
-    def start(self, held: Sequence[Chunk]) -> bool:
-        """`held` is what the hop's cache begins with. False if there is nothing to be done."""
-        if (record := self._view.record(self.hop.peer)) is None or not (self.strict or self._others({self.hop.peer})):
+    def start(self, cached: Sequence[Chunk]) -> bool:
+        """Begins, for a hop whose KV cache starts with the chunks `cached`. Returns False if it cannot be audited."""
+        if (record := self._servers.record(self._peer)) is None or not (self.strict or self._others({self._peer})):
             return False
         self._record = record
-        for chunk in held:
-            self._note(Answer(chunk, chunk.inputs.hidden[:, :0]))
-        self.hop.witness = self._note
-        self._view.keep_running(self._run())
+        for chunk in cached:
+            self.check(chunk, chunk.inputs.hidden[:, :0])  # the witness needs them, but there is no output to compare
+        self._servers.run_in_background(self._run())
         return True
 
-    def _note(self, answer: Answer | None) -> None:
-        if answer is not None:
-            self.unchecked.add(answer.chunk)
-            self._wire.add(str(answer.output.dtype).removeprefix("torch."))
-            self._waiting.append((self.hop.own_part(answer.chunk), answer))
-        self._arrived.set()
+    def check(self, chunk: Chunk, output: torch.Tensor) -> None:
+        """Queues one of the hop's answers."""
+        self.unchecked.add(chunk)
+        self._wire_precisions.add(str(output.dtype).removeprefix("torch."))
+        self._answers.append(_Answer(chunk, self._hop.own_part(chunk), output))
+        self._changed.set()
+
+    def finish(self) -> None:
+        """Lets the audit end, once it has checked the answers that it has."""
+        self._hop_has_ended = True
+        self._changed.set()
 
     async def _run(self) -> None:
         try:
@@ -91,156 +100,183 @@ class Audit:
             is_routine = isinstance(error, TepalsError) and not isinstance(error, DisputeError)  # a witness has left
             logger.log(logging.DEBUG if is_routine else logging.WARNING, "An audit has ended: %s", error)
         finally:
-            self.hop.witness, self.has_ended = None, True
-            self.unchecked.clear()
+            self.has_ended = True
             self._dismiss_witness()
-            self._news()
+            self._on_progress()
 
     async def _follow(self) -> None:
-        while self._waiting or self.hop.witness is not None:
-            if self._waiting:
-                await self._check_waiting()
-                if self.spoiled_from is not None:
+        while self._answers or not self._hop_has_ended:
+            if self._answers:
+                await self._check_answers()
+                if self.wrong_from is not None:
                     return
-                self._news()
+                self._on_progress()
             else:
-                self._arrived.clear()
-                await self._arrived.wait()
-        if any(exhibit.claimed.numel() for exhibit in self._exhibits):
-            self._view.note_agreement([self.hop.peer], self._blocks)
+                self._changed.clear()
+                await self._changed.wait()
+        if any(sample.claimed.numel() for sample in self._samples):
+            self._reputation.note_agreement([self._peer], self._blocks)
 
-    async def _check_waiting(self) -> None:
-        """Stops early at a disagreement. If the hop is cleared, a new witness is shown the rest."""
-        chunks = [chunk for chunk, _ in self._waiting]
-        second = await self._second_opinion(chunks)
+    async def _check_answers(self) -> None:
+        """Compares the waiting answers with the witness's. After a disagreement, a new witness gets the rest."""
+        chunks = [answer.chunk for answer in self._answers]
+        second = await self._ask_witness(chunks)
         tally = self._new_tally(self._record.precisions, second.precisions)
         tally = self._tally = self._tally if self._tally and self._tally.tolerance == tally.tolerance else tally
         for output in second.outputs[-len(chunks) :]:
-            chunk, answer = self._waiting.popleft()
-            self._log.append(chunk)
-            self._exhibits = [*self._exhibits[1 - _EXHIBITS :], _Exhibit(chunk, answer.output, output)]
-            _count(tally, chunk, answer.output, output)
+            answer = self._answers.popleft()
+            self._checked.append(answer.chunk)
+            self._samples = [*self._samples[1 - _SAMPLES :], _Sample(answer.chunk, answer.output, output)]
+            _count(tally, answer.chunk, answer.output, output)
             if tally.disagrees:
                 self._dismiss_witness()
-                await self._settle(self._log, second, tally.since or 0)
-            self.unchecked.discard(answer.chunk)
+                await self._settle(second, tally.since or 0)
+            self.unchecked.discard(answer.original)
             if self._witness is None:
                 return
 
-    async def _second_opinion(self, chunks: Sequence[Chunk], retries: int = _WITNESSES - 1) -> Opinion:
+    async def _ask_witness(self, chunks: Sequence[Chunk], retries: int = _WITNESSES - 1) -> Computed:
         try:
             if self._witness is not None:
                 return await self._witness.ask(chunks)
-            self._witness, self._tally, self._exhibits = self._new_witness(), None, []
-            return await self._witness.ask([*self._log, *chunks])
+            if not (others := self._others({self._peer})):
+                raise no_witness(self._hop.span, self._settings)
+            self._witness = Witness(self._context, others, self._blocks, self._settings)
+            self._tally = None
+            self._samples = []
+            return await self._witness.ask([*self._checked, *chunks])
         except TepalsError:
             self._dismiss_witness()
             if not self.strict or not retries:
                 raise
-        await self._view.refresh(anew=True)
-        return await self._second_opinion(chunks, retries - 1)
+        await self._servers.refresh(anew=True)
+        return await self._ask_witness(chunks, retries - 1)
 
     def _dismiss_witness(self) -> None:
         if self._witness is not None:
             self._witness.close()
             self._witness = None
 
-    async def _settle(self, log: Sequence[Chunk], second: Opinion, since: int) -> None:
-        claimed = Opinion(
-            frozenset({self.hop.peer}), frozenset(self._record.precisions), [each.claimed for each in self._exhibits]
-        )
-        second = replace(second, outputs=[each.second for each in self._exhibits])
-        if self.hop.exposed:
-            # The server before it may have passed on something other than what it showed the client.
-            again = await self._ask([self._record], log)
+    async def _settle(self, second: Computed, since: int) -> None:
+        """Finds out whether the hop or the witness is wrong, from a third server or else by computing here."""
+        outputs = [sample.claimed for sample in self._samples]
+        claimed = Computed(frozenset({self._peer}), frozenset(self._record.precisions), outputs)
+        second = replace(second, outputs=[sample.second for sample in self._samples])
+        if self._hop.key_is_shared:
+            # The server before it may have forwarded something other than what it showed the client.
+            again = await self._recompute_on([self._record])
             if again is None or not self._differ(again, second):
-                self._view.note_spoiled(self.hop.peer)
-                self.spoiled_from = since
+                self._reputation.note_spoiled(self._peer)
+                self.wrong_from = since
                 return
-        for judge in (self._third_server, self._client):
-            if (third := await judge(log, claimed.peers | second.peers)) is None:
-                continue
-            hop_is_wrong, witness_is_wrong = self._differ(claimed, third), self._differ(second, third)
-            if hop_is_wrong and (not witness_is_wrong or not third.peers):
-                self._view.note_wrong(claimed.peers)
-                self.spoiled_from = since
-            if witness_is_wrong and (not hop_is_wrong or not third.peers):
-                self._view.note_wrong(second.peers)
-            # A third that agrees with both clears both, unless it is too coarse to tell them apart.
-            is_fine = tolerance(third.precisions) <= min(tolerance(each.precisions) for each in (claimed, second))
-            if hop_is_wrong != witness_is_wrong or not third.peers or (is_fine and not hop_is_wrong):
-                for cleared, is_wrong in (claimed, hop_is_wrong), (second, witness_is_wrong):
-                    self._view.note_agreement(() if is_wrong else cleared.peers, self._blocks)
-                return
-        self._view.note_dispute(peers := [self.hop.peer, *sorted(second.peers)], self._blocks)
+        third = await self._recompute_on(self._others(claimed.peers | second.peers))
+        if third is not None and self._judge(claimed, second, third, since):
+            return
+        if (third := await self._recompute_here()) is not None:
+            self._judge(claimed, second, third, since)
+            return
+        self._reputation.note_dispute(peers := [self._peer, *sorted(second.peers)], self._blocks)
         raise DisputeError(
             f"Servers {' and '.join(peers)} give different results for blocks {self._blocks}, from position {since} "
             "on, and no third can settle it. Set audit_download=True, start another server, or use blocked_servers",
             peers,
         )
 
-    async def _third_server(self, log: Sequence[Chunk], parties: Collection[str]) -> Opinion | None:
-        return await self._ask(servers, log) if (servers := self._others(parties)) else None
+    def _judge(self, claimed: Computed, second: Computed, third: Computed, since: int) -> bool:
+        """Records what a tie-breaker shows, and returns whether that settles it. The client's own always does."""
+        hop_is_wrong, witness_is_wrong = self._differ(claimed, third), self._differ(second, third)
+        # A third server that agrees with both clears both, unless it is too coarse to tell them apart.
+        is_precise = tolerance(third.precisions) <= min(tolerance(each.precisions) for each in (claimed, second))
+        if third.peers and hop_is_wrong == witness_is_wrong and (hop_is_wrong or not is_precise):
+            return False
+        for party, is_wrong in (claimed, hop_is_wrong), (second, witness_is_wrong):
+            if is_wrong:
+                self._reputation.note_wrong(party.peers)
+            else:
+                self._reputation.note_agreement(party.peers, self._blocks)
+        if hop_is_wrong:
+            self.wrong_from = since
+        return True
 
-    async def _client(self, log: Sequence[Chunk], parties: Collection[str]) -> Opinion | None:
-        adapter, checkpoint = self._subject.adapter, self._subject.checkpoint
+    async def _recompute_on(self, records: Collection[ServerRecord]) -> Computed | None:
+        if not records:
+            return None
+        try:
+            with closing(Witness(self._context, records, self._blocks, self._settings)) as witness:
+                computed = await witness.ask(self._checked)
+        except TepalsError as error:
+            logger.debug("A tie-breaker failed: %s", error)
+            return None
+        return replace(computed, outputs=computed.outputs[-len(self._samples) :])
+
+    async def _recompute_here(self) -> Computed | None:
+        adapter, checkpoint = self._context.adapter, self._context.checkpoint
         if not self._settings.audit_download or adapter.digest:  # only servers have a hosted adapter
             return None
         logger.warning("Computing blocks %s here, to settle a disagreement between servers", self._blocks)
-        try:
-            if await asyncio.to_thread(lambda: checkpoint.fingerprint) != self._view.model:
+
+        def compute() -> Computed:
+            if checkpoint.fingerprint != self._servers.model:
                 raise CheckpointError(f"{checkpoint.source} no longer has the weights that the swarm serves")
-            return await asyncio.to_thread(
-                compute_here, checkpoint, self._blocks, adapter.lora, log, len(self._exhibits)
-            )
+            return compute_here(checkpoint, self._blocks, adapter.lora, self._checked, len(self._samples))
+
+        try:
+            return await off_loop(compute)
         except TepalsError as error:
             logger.warning("%s", error)
             return None
 
-    async def _ask(self, servers: Collection[ServerRecord], log: Sequence[Chunk]) -> Opinion | None:
-        try:
-            with closing(Witness(self._subject, servers, self._blocks, self._settings)) as witness:
-                opinion = await witness.ask(log)
-        except TepalsError as error:
-            logger.debug("No opinion: %s", error)
-            return None
-        return replace(opinion, outputs=opinion.outputs[-len(self._exhibits) :])
-
-    def _new_witness(self) -> Witness:
-        if not (servers := self._others({self.hop.peer})):
-            raise no_witness(self.hop, self._settings)
-        return Witness(self._subject, servers, self._blocks, self._settings)
-
     def _others(self, parties: Collection[str]) -> list[ServerRecord]:
-        digest, own = self._subject.adapter.digest, self._view.record(self.hop.peer)
+        """Servers, other than `parties`, that together can recompute the hop's blocks."""
+        digest = self._context.adapter.digest
         records = [
             record
-            for record in self._view.records(self._settings)
+            for record in self._servers.records(self._settings)
             if record.peer not in parties
-            and not self._view.is_banned(record.peer)
+            and not self._reputation.is_banned(record.peer)
             and (not digest or digest in record.adapter_digests)
         ]
-        return finest_holders(
-            records, self._blocks, min(tolerance(own.precisions if own else ()), tolerance(["bfloat16"]))
-        )
+        own = self._servers.record(self._peer)
+        enough = min(tolerance(own.precisions if own else ()), tolerance(["bfloat16"]))
+        return most_precise_holders(records, self._blocks, enough)
 
     def _new_tally(self, ours: Collection[str], theirs: Collection[str]) -> Tally:
-        return Tally.between({*ours, *self._wire}, {*theirs, *self._wire}, self._subject.has_experts)
+        wire = self._wire_precisions
+        return Tally.between({*ours, *wire}, {*theirs, *wire}, self._context.has_experts)
 
-    def _differ(self, ours: Opinion, theirs: Opinion) -> bool:
+    def _differ(self, ours: Computed, theirs: Computed) -> bool:
         tally = self._new_tally(ours.precisions, theirs.precisions)
-        for exhibit, a, b in zip(self._exhibits, ours.outputs, theirs.outputs, strict=True):
-            _count(tally, exhibit.chunk, a, b)
+        for sample, a, b in zip(self._samples, ours.outputs, theirs.outputs, strict=True):
+            _count(tally, sample.chunk, a, b)
         return tally.disagrees
 
 
-def no_witness(hop: Hop, settings: ClientConfig) -> TepalsError:
+def distances(inputs: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """The relative distance between two outputs, as [rows, length], over the last positions that both have.
+
+    The scale is the norm of the input or of the smaller output, which one liar cannot inflate.
+    """
+    length = min(ours.shape[1], theirs.shape[1])
+    inputs, ours, theirs = (each[:, each.shape[1] - length :].double() for each in (inputs, ours, theirs))
+    scale = torch.maximum(inputs.norm(dim=2), torch.minimum(ours.norm(dim=2), theirs.norm(dim=2)))
+    return torch.div((ours - theirs).norm(dim=2), scale.clamp(min=1e-30))
+
+
+def no_witness(span: RemoteSpan, settings: ClientConfig) -> TepalsError:
+    """The error for a hop that must be audited, when no other server holds its blocks."""
     if not settings.strict_audit:
         return DisputeError(
-            f"Server {hop.peer} has disagreed with another, and no other holder of blocks {hop.span.blocks} is there "
+            f"Server {span.peer_id} has disagreed with another, and no other holder of blocks {span.blocks} is there "
             "to check it. Start another server, or use blocked_servers",
-            [hop.peer],
+            [span.peer_id],
         )
-    return NoRouteError(
-        f"strict_audit needs a second server of blocks {hop.span.blocks}, and there is none", [hop.span.blocks]
-    )
+    return NoRouteError(f"strict_audit needs a second server of blocks {span.blocks}, and there is none", [span.blocks])
+
+
+def _count(tally: Tally, chunk: Chunk, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    """Adds the distance at each token of the chunk that is not padding."""
+    apart = distances(chunk.inputs.hidden, ours, theirs)
+    start = chunk.inputs.length - apart.shape[1]
+    for attended, row in zip(chunk.inputs.attended()[:, start:].tolist(), apart.tolist(), strict=True):
+        for nth in filter(attended.__getitem__, range(len(row))):
+            tally.add(chunk.position + start + nth, row[nth])

@@ -1,11 +1,14 @@
-"""What transformers takes for a model's KV cache. The real one is on the servers."""
+"""The stand-in that transformers takes for a model's KV cache. The real one is on the servers."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 
 from tepals.client.session.session import InferenceSession
-from tepals.client.speculation.lookahead import Lookahead
+from tepals.client.speculation.lookahead import Drafting, Lookahead, speculator_of
+from tepals.client.speculation.proposers import Proposer, SamplerState
 from tepals.core.errors import InvalidRequestError
 from tepals.model.families.introspect import CountingCache
 
@@ -14,7 +17,8 @@ class RemoteCache(CountingCache):
     def __init__(self, session: InferenceSession, *, resuming: bool = False) -> None:
         """With `resuming`, `generate` is about to continue the session's conversation."""
         super().__init__(lambda: session.position)
-        self.session, self._resuming = session, resuming
+        self.session = session
+        self._resuming = resuming
         self.reordered = False
         self.lookahead: Lookahead | None = None
 
@@ -22,8 +26,8 @@ class RemoteCache(CountingCache):
         raise InvalidRequestError("A remote cache cannot be copied. To reuse a prefix, rewind with cache.crop(-tokens)")
 
     def before_step(self, rows: int) -> None:
-        """A conversation that resumes may fan out into several beams or samples a row."""
-        held = self.session.rows
+        """Repeats the session's rows, if a conversation that resumes fans out into several beams or samples a row."""
+        held = self.session.cursor.rows
         if self._resuming and self.session.position and rows > held and rows % held == 0:
             self.batch_repeat_interleave(rows // held)
         self._resuming = False
@@ -44,7 +48,26 @@ class RemoteCache(CountingCache):
         self.reordered = True
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.session.reorder(torch.arange(self.session.rows).repeat_interleave(repeats))
+        self.session.reorder(torch.arange(self.session.cursor.rows).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self.session.reorder(torch.arange(self.session.rows)[indices.cpu()])
+        self.session.reorder(torch.arange(self.session.cursor.rows)[indices.cpu()])
+
+
+@contextmanager
+def looking_ahead(
+    model: Any, cache: Any, drafting: Drafting, text: Sequence[int], sampler: SamplerState | None, end: int
+) -> Iterator[None]:
+    """Turns on speculative decoding for calls with this cache. `text` is the prompt; feeding stops at `end`."""
+    # A cache that is not paged would have to be replayed after each rejected draft.
+    if (sampler and not drafting.most) or not isinstance(cache, RemoteCache) or not model.config.paged:
+        yield
+        return
+    pace = speculator_of(cache.session.sequence_manager).pace
+    proposer = Proposer(text if drafting.most else (), pace, drafting.drafter, sampler, model.config.vocab_size)
+    cache.lookahead = Lookahead(cache.session, model.embed_tokens_at, proposer, pace, end, drafting.most)
+    try:
+        yield
+    finally:
+        cache.lookahead.close()
+        cache.lookahead = None

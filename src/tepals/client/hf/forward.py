@@ -1,4 +1,4 @@
-"""The client's half of a model: the stock decoder, with the swarm in place of its layers."""
+"""`forward`: the family's own, which embeds the tokens and makes the logits, with the swarm in place of its layers."""
 
 import inspect
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from torch import nn
 
 from tepals.client.hf.cache import RemoteCache
 from tepals.client.session.sequential import RemoteSequential
-from tepals.client.session.session import InferenceSession, gather_inputs
+from tepals.client.session.session import InferenceSession
+from tepals.client.session.step_inputs import gather_inputs
 from tepals.client.training.prompt_tuning import TunedPrompt
 from tepals.client.training.trainable import Trainable
 from tepals.core.errors import InvalidRequestError
@@ -66,7 +67,7 @@ class RemoteDecoder(Trainable):
             raise
 
     def run_remotely(self, **kwargs: Any) -> Any:
-        """The stock forward, with the swarm as its layers."""
+        """Runs the stock forward on a twin of the model whose first layer is the swarm, and whose others do nothing."""
         blocks, use_cache, position_ids = self.remote_blocks, kwargs.get("use_cache"), kwargs.get("position_ids")
         cache, attention_mask = kwargs.pop("past_key_values", kwargs.get("cache")), kwargs.get("attention_mask")
         rows, length = self._check_tokens(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), kwargs)
@@ -76,7 +77,7 @@ class RemoteDecoder(Trainable):
                 "earlier call returned, or use inference_session()"
             )
         # As locally, a call returns a cache unless told not to. Unless it was asked for, it holds no server's pages.
-        lone = cache is None and blocks.active_session is None and not use_cache
+        is_one_off = cache is None and blocks.active_session is None and not use_cache
         if cache is None:
             cache = RemoteCache(blocks.active_session or blocks.inference_session())
         session = cache.session
@@ -97,19 +98,19 @@ class RemoteDecoder(Trainable):
 
         # Some families work out positions from the mask, on this side of the blocks.
         kwargs["attention_mask"] = _whole_mask(session, mask, rows, length, self.device)
-        kwargs["cache"] = None if lone and use_cache is False else cache
+        kwargs["cache"] = None if is_one_off and use_cache is False else cache
         by_block, states = _is_set("output_hidden_states", kwargs, self.config), list[torch.Tensor]()
         mask, position_ids = prompt.mask(mask), prompt.positions(position_ids, kwargs["attention_mask"], length)
 
         def remote_layers(hidden: torch.Tensor) -> torch.Tensor:
             if cache.lookahead is not None:
                 is_plain = not by_block and (mask is None or bool(mask.all()))
-                token = _lone_token(kwargs.get("input_ids"), position_ids, session.position) if is_plain else None
+                token = _single_token(kwargs.get("input_ids"), position_ids, session.position) if is_plain else None
                 if (output := cache.lookahead.step(token, hidden)) is not None:
                     return output.to(hidden.device)
-            given = None if lone else session, hidden, prompt.deep, mask, position_ids
+            given = None if is_one_off else session, hidden, prompt.deep, mask, position_ids
             states[:] = [hidden, *blocks.run(*given, prefix=prompt.fed, by_block=by_block, keep=self._kept(kwargs))]
-            if lone and length and use_cache is not False:
+            if is_one_off and length and use_cache is not False:
                 session.assume(gather_inputs(hidden, mask, position_ids, prompt.deep), prompt.fed)
             unwanted = hidden.shape[1] - states[-1].shape[1]
             return nn.functional.pad(states[-1], (0, 0, unwanted, 0)) if unwanted else states[-1]
@@ -160,7 +161,7 @@ class RemoteDecoder(Trainable):
         return keep if type(keep) is int and keep > 0 and self.base_model is not self else None
 
     def _check_tokens(self, ids: torch.Tensor | None, embeds: torch.Tensor | None, kwargs: Any) -> tuple[int, int]:
-        """Returns the batch size and length."""
+        """Refuses inputs and options that a swarm cannot run. Returns the batch size and length."""
         for option in _ON_THE_SERVERS:
             if _is_set(option, kwargs, self.config):
                 raise InvalidRequestError(f"{option} is not supported: those tensors stay on the servers")
@@ -186,10 +187,10 @@ class RemoteDecoder(Trainable):
 
 
 class _ReachedError(Exception):
-    pass
+    """Carries the first block's input out of a forward that is to go no further."""
 
 
-def _lone_token(ids: torch.Tensor | None, position_ids: torch.Tensor | None, position: int) -> int | None:
+def _single_token(ids: torch.Tensor | None, position_ids: torch.Tensor | None, position: int) -> int | None:
     """The token, if a call has just one, at its natural position."""
     if ids is None or ids.shape != (1, 1) or (position_ids is not None and position_ids.tolist() != [[position]]):
         return None
@@ -203,15 +204,15 @@ def _is_set(option: str, kwargs: Any, config: Any) -> bool:
 def _whole_mask(
     session: InferenceSession, new: torch.Tensor | None, rows: int, length: int, device: torch.device
 ) -> torch.Tensor | None:
-    """None if nothing is padded."""
-    if not session.has_padding and (new is None or new.all()):
+    """The attention mask of the session and the new tokens together, or None if nothing is padded."""
+    if not session.cursor.has_padding and (new is None or new.all()):
         return None
-    earlier = [session.attention_mask()] if session.position and session.rows == rows else []
+    earlier = [session.cursor.attention_mask()] if session.position and session.cursor.rows == rows else []
     return torch.cat([*earlier, torch.ones(rows, length) if new is None else new.cpu()], 1).to(device, torch.long)
 
 
 def _new_part(mask: torch.Tensor | None, session: InferenceSession, rows: int, length: int) -> torch.Tensor | None:
-    """The servers remember the padding of earlier steps, so they need only the mask of this one."""
+    """The part of the caller's mask that is for the new tokens. Servers remember the padding of earlier steps."""
     if mask is None:
         return None
     position = session.position
@@ -221,6 +222,10 @@ def _new_part(mask: torch.Tensor | None, session: InferenceSession, rows: int, l
             f"not {list(getattr(mask, 'shape', [])) or type(mask).__name__}"
         )
     earlier, new = mask.tensor_split([mask.shape[1] - length], 1)
-    if earlier.numel() and rows == session.rows and not torch.equal(earlier.cpu() != 0, session.attention_mask()):
+    if (
+        earlier.numel()
+        and rows == session.cursor.rows
+        and not torch.equal(earlier.cpu() != 0, session.cursor.attention_mask())
+    ):
         raise InvalidRequestError("attention_mask changes the padding of tokens that are already cached. Rewind first")
     return new

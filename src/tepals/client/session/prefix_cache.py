@@ -1,27 +1,31 @@
-"""Finished sessions whose caches the servers may still have. A new one that begins alike starts from there.
+"""The prefix cache: finished sessions whose KV caches the servers may still have, for a new one to start from.
 
-They are matched by the hidden states that they were fed, so images and tuned prompts need no rule of their own.
+Sessions are matched by the hidden states that they were fed, so images and tuned prompts need no rule of their own.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
-from tepals.client.session.hop import Hop
+from tepals.client.session.channel import Channel
+from tepals.client.session.hop import HopState
 from tepals.client.session.replay_log import Chunk
 from tepals.client.swarm.pinned_adapter import PinnedAdapter
+from tepals.client.swarm.servers import Servers
 from tepals.core.blocks import Blocks
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.routing import RemoteSpan
 
 LEAST_TOKENS = 64  # a shorter prefix is not worth tying a session to a route
-MAX_PARKED, MAX_PARKED_BYTES = 32, 512 << 20  # the bytes are those of their logs, on the client
+MAX_PARKED = 32
+MAX_PARKED_BYTES = 512 << 20  # of their replay logs, on the client
 
 
-class Kind(NamedTuple):
-    """Only sessions of one kind share anything."""
+class Namespace(NamedTuple):
+    """Sessions share a prefix only if all of this is the same."""
 
     scope: str  # whose they are
     blocks: Blocks
@@ -31,81 +35,111 @@ class Kind(NamedTuple):
 
 @dataclass(eq=False)
 class Parked:
-    kind: Kind
+    """A finished session."""
+
+    namespace: Namespace
     adapter: PinnedAdapter
-    hops: Sequence[Hop]
-    chunks: Sequence[Chunk]
-    used: Collection[RemoteSpan]  # all that ever computed some of it
+    channels: Sequence[Channel]
+    chunks: Sequence[Chunk]  # its compacted log
+    contributors: frozenset[RemoteSpan]
 
     @property
     def nbytes(self) -> int:
         return sum(hidden.nbytes for chunk in self.chunks for hidden in chunk.states.values())
 
-    def shared_with(self, other: Sequence[Chunk]) -> int:
-        """How many positions are alike, in whole pages. Both are cut at the same places."""
-        shared = 0
+    def common_length(self, other: Sequence[Chunk]) -> int:
+        """How many of the first positions are the same, in whole pages. Both must be cut at the same places."""
+        common = 0
         for ours, theirs in zip(self.chunks, other, strict=False):
-            shared += (alike := _alike(ours, theirs))
-            if alike < ours.inputs.length:
+            common += (same := _common_length(ours, theirs))
+            if same < ours.inputs.length:
                 break
-        return shared - shared % PAGE_TOKENS
+        return common - common % PAGE_TOKENS
 
 
-def is_plain(chunk: Chunk) -> bool:
-    return chunk.inputs.rows == 1 and chunk.inputs.prompts is None and chunk.inputs.mask is None
+class Hit(NamedTuple):
+    parked: Parked
+    cached: list[Chunk]  # the start of the parked session's log
+    rest: list[Chunk]  # what is left of the new session's first step
 
 
-def _alike(*chunks: Chunk) -> int:
-    length = min(chunk.inputs.length for chunk in chunks)
-    a, b = (chunk.inputs.between(0, length) for chunk in chunks)
-    if a.hidden.dtype != b.hidden.dtype:
-        return 0
-    same = (a.hidden == b.hidden).all(2) & (a.is_long_rope() == b.is_long_rope())
-    same &= a.positions(chunks[0].position) == b.positions(chunks[1].position)
-    return int(torch.cumprod(same[0], 0).sum())
-
-
-class Prefixes:
+class PrefixCache:
     """Lives on the client's event loop."""
 
     def __init__(self) -> None:
         self._parked: list[Parked] = []  # the least recently used first
 
     def add(self, new: Parked) -> None:
-        for hop in new.hops:
-            hop.park()
+        """Parks a session's hops, and closes those of any that it supersedes or crowds out."""
+        for channel in new.channels:
+            channel.park()
         for old in self._alive():
             if not old.adapter.is_same(new.adapter):
                 if old.adapter.lora:  # a copy of weights that training has since changed
                     self._drop(old)
-            elif old.kind == new.kind and old.shared_with(new.chunks) > old.chunks[-1].end - PAGE_TOKENS:
+            elif old.namespace == new.namespace and old.common_length(new.chunks) > old.chunks[-1].end - PAGE_TOKENS:
                 self._drop(old)
         self._parked.append(new)
         while len(self._parked) > MAX_PARKED or sum(each.nbytes for each in self._parked) > MAX_PARKED_BYTES:
             self._drop(self._parked[0])
 
-    def best(
-        self, kind: Kind, adapter: PinnedAdapter, chunks: Sequence[Chunk], usable: Collection[str]
-    ) -> tuple[Parked, int] | None:
-        """The longest prefix of `chunks` that only `usable` servers have had a part in, and its length."""
-        alike = (each for each in self._alive() if each.kind == kind and each.adapter.is_same(adapter))
-        fit = (each for each in alike if all(span.peer_id in usable for span in each.used))
-        found = max(((each, each.shared_with(chunks)) for each in fit), key=lambda pair: pair[1], default=None)
-        if found is None or found[1] < LEAST_TOKENS:
+    def find(
+        self, namespace: Namespace, adapter: PinnedAdapter, step: Sequence[Chunk], usable: Collection[str]
+    ) -> Hit | None:
+        """The longest prefix of a session's first step in which only `usable` servers have had a part."""
+        lengths = {
+            parked: parked.common_length(step)
+            for parked in self._alive()
+            if parked.namespace == namespace
+            and parked.adapter.is_same(adapter)
+            and all(span.peer_id in usable for span in parked.contributors)
+        }
+        best = max(lengths, key=lengths.__getitem__, default=None)
+        if best is None or lengths[best] < LEAST_TOKENS:
             return None
-        self._parked.sort(key=lambda each: each is found[0])
-        return found
+        self._parked.sort(key=lambda parked: parked is best)
+        unwanted = step[-1].end - sum(chunk.keep or 0 for chunk in step)  # the later positions' outputs are needed
+        if not (length := min(lengths[best], unwanted - unwanted % PAGE_TOKENS)):
+            return None
+        cached = [chunk.between(0, length - chunk.position) for chunk in best.chunks if chunk.position < length]
+        rest = [each.between(max(0, length - each.position), each.inputs.length) for each in step if each.end > length]
+        return Hit(best, cached, rest)
 
     def forget(self, peer: str) -> None:
-        for spoiled in [each for each in self._parked if any(span.peer_id == peer for span in each.used)]:
-            self._drop(spoiled)
+        """Drops every prefix that this server has had a part in."""
+        for parked in list(self._parked):
+            if any(span.peer_id == peer for span in parked.contributors):
+                self._drop(parked)
 
     def _alive(self) -> list[Parked]:
-        for lost in [each for each in self._parked if any(hop.fault or hop.leaving for hop in each.hops)]:
-            self._drop(lost)
+        for parked in list(self._parked):
+            if any(channel.hop.state is not HopState.PARKED for channel in parked.channels):
+                self._drop(parked)
         return list(self._parked)
 
     def _drop(self, parked: Parked) -> None:
         self._parked.remove(parked)
-        for hop in parked.hops:
-            hop.close()
+        for channel in parked.channels:
+            channel.close()
+
+
+_CACHES = WeakKeyDictionary[Servers, PrefixCache]()
+
+
+def prefix_cache_of(servers: Servers) -> PrefixCache:
+    """There is one for each connection to the swarm, since parked hops end with its links."""
+    return _CACHES.setdefault(servers, PrefixCache())
+
+
+def is_cacheable(chunk: Chunk) -> bool:
+    return chunk.inputs.rows == 1 and chunk.inputs.prompts is None and chunk.inputs.mask is None
+
+
+def _common_length(ours: Chunk, theirs: Chunk) -> int:
+    length = min(ours.inputs.length, theirs.inputs.length)
+    a, b = ours.inputs.between(0, length), theirs.inputs.between(0, length)
+    if a.hidden.dtype != b.hidden.dtype:
+        return 0
+    same = (a.hidden == b.hidden).all(2) & (a.is_long_rope() == b.is_long_rope())
+    same &= a.positions(ours.position) == b.positions(theirs.position)
+    return int(torch.cumprod(same[0], 0).sum())

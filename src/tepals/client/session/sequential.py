@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from tepals.client.session.session import ACTIVE, InferenceSession, as_one_call, gather_inputs
+from tepals.client.session.session import ACTIVE, InferenceSession
+from tepals.client.session.step_inputs import as_one_call, gather_inputs
 from tepals.client.swarm.manager import RemoteSequenceManager
 from tepals.client.training.adapters import OwnAdapter, lora_of
 from tepals.client.training.autograd import NoBackward, Remote, RemoteCall
@@ -22,6 +23,8 @@ _FORWARD_TOKENS = 1024  # of cache that a call without a session takes at once, 
 
 
 class RemoteSequential(nn.Module):
+    """A call is a step of a session, a training pass if it needs gradients, or else a session of one step."""
+
     def __init__(
         self,
         config: PreTrainedConfig,
@@ -48,7 +51,7 @@ class RemoteSequential(nn.Module):
         attention_mask: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """A step of the active session if there is one, and otherwise a pass over whole sequences."""
+        """Runs a step of the active session if there is one, and otherwise whole sequences."""
         return self.run(self.active_session, inputs, prompts, attention_mask, position_ids)[-1]
 
     def run(
@@ -128,7 +131,7 @@ class RemoteSequential(nn.Module):
         return f"blocks={self.blocks}"
 
     def _run_apart(self, inputs: Inputs, by_block: bool) -> list[torch.Tensor]:
-        """A few rows at a time, so that a batch of any size fits the servers' caches."""
+        """Runs a few rows at a time, each in a session of its own, so that any batch fits the servers' caches."""
         outputs = []
         for rows in torch.arange(inputs.rows).split(max(1, _FORWARD_TOKENS // max(inputs.length, PAGE_TOKENS))):
             with self.inference_session() as session:
@@ -139,7 +142,7 @@ class RemoteSequential(nn.Module):
         self, inputs: Inputs, hidden: torch.Tensor, prompts: torch.Tensor | None, by_block: bool
     ) -> list[torch.Tensor]:
         manager, lora, outputs = self.sequence_manager, lora_of(self.adapter), []
-        inputs, adapter = as_one_call(inputs, self.config, 0), manager.choose_adapter(lora)
+        inputs, adapter = as_one_call(inputs, self.config, 0), manager.pin_adapter(lora)
         dropout = self.adapter.lora_config.lora_dropout if self.adapter and self.training else 0.0
         for part in self.blocks.split(len(self) if by_block else 1):
             own = inputs.for_part(part, self.blocks, hidden.detach().to("cpu", copy=True))

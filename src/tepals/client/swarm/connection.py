@@ -1,4 +1,4 @@
-"""A client's presence in the swarm: a node and a view, on an event loop in a thread of their own."""
+"""A client's presence in the swarm: a libp2p node and its `Servers`, on an event loop in a background thread."""
 
 import asyncio
 import os
@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from tepals.client.config import ClientConfig
-from tepals.client.session.prefix_cache import Prefixes
-from tepals.client.swarm.servers import SwarmView
+from tepals.client.swarm.servers import Servers
 from tepals.core.errors import NetworkError
 from tepals.net.node import Node, NodeConfig
 
@@ -23,6 +22,7 @@ _CLOSED = "The connection to the swarm was shut down"
 
 
 def outcome(future: Future[Result]) -> Result:
+    """Waits for work on the loop. If that was cancelled, the connection has gone."""
     try:
         return future.result()
     except CancelledError:
@@ -30,21 +30,22 @@ def outcome(future: Future[Result]) -> Result:
 
 
 class Connection:
-    view: SwarmView
+    servers: Servers
 
     def __init__(self, node_config: NodeConfig, model: str, settings: Callable[[], ClientConfig]) -> None:
-        self._node_config, self._model, self._settings = node_config, model, settings
+        self._node_config = node_config
+        self._model = model
+        self._settings = settings
         self._pid = os.getpid()
         self._loop = uvloop.new_event_loop()
         self._stop = asyncio.Event()
-        self.prefixes = Prefixes()
         self._joined = Future[None]()
         self._promised: set[Future[Any]] = set()
         self._thread = threading.Thread(target=self._main, name="tepals-client", daemon=True)
 
     @property
     def is_inherited(self) -> bool:
-        """After a fork, the child has this object but not its thread."""
+        """Whether this is a forked child, which has the object but not its thread."""
         return self._pid != os.getpid()
 
     def start(self) -> None:
@@ -56,6 +57,7 @@ class Connection:
             raise
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Runs `work` on the loop, and waits for its result."""
         try:
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
         except RuntimeError:
@@ -111,13 +113,13 @@ class Connection:
     async def _live(self) -> None:
         try:
             async with Node(self._node_config) as node:
-                self.view = SwarmView(node, self._model, self._settings)
+                self.servers = Servers(node, self._model, self._settings)
                 try:
-                    await self.view.refresh()
+                    await self.servers.refresh()
                     self._joined.set_result(None)
-                    await self.view.keep_fresh()
+                    await self.servers.keep_fresh()
                 finally:
-                    await self.view.dialer.close()
+                    await self.servers.dialer.close()
         except Exception as error:
             if self._joined.done():
                 raise

@@ -1,4 +1,4 @@
-"""`RemoteSequenceManager`: one model's way into the swarm, shared by all its slices and sessions."""
+"""`RemoteSequenceManager`: one model's connection to the swarm, shared by all its slices and sessions."""
 
 import threading
 import time
@@ -27,7 +27,8 @@ class _Settings:
     """Reads a config's settings afresh, as the user may change them at any time."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.config, self._last_valid = config, ClientConfig.pick(vars(config))
+        self.config = config
+        self._last_valid = ClientConfig.pick(vars(config))
 
     def current(self) -> ClientConfig:
         if not vars(self._last_valid).items() <= vars(self.config).items():
@@ -35,7 +36,7 @@ class _Settings:
         return self._last_valid
 
     def last_valid(self) -> ClientConfig:
-        """For work in the background, which has nobody to raise a mistake to."""
+        """The settings for background work, which has no caller to raise a bad value to."""
         return self._last_valid
 
 
@@ -83,28 +84,30 @@ class RemoteSequenceManager:
         if not Blocks(0, len(self)).holds(blocks):
             raise InvalidRequestError(f"Cannot route over blocks {blocks} of a model that has {len(self)}")
         connection, settings = self.connection(), self.settings()
-        planner = Planner(connection.view, settings, Attempts(settings, time.monotonic()))
+        planner = Planner(connection.servers, settings, Attempts(settings, time.monotonic()))
         return [span for span, _ in connection.run(planner.connect(blocks, mode))]
 
     def update(self, *, wait: bool = True) -> None:
         """Reads the directory now. It always waits for the result; `wait` is accepted for Petals' programs."""
         connection = self.connection()
-        connection.run(connection.view.refresh(anew=True))
+        connection.run(connection.servers.refresh(anew=True))
 
     def missing_blocks(self) -> list[Blocks]:
-        """Those with no working server, as far as is known now."""
+        """The blocks that have no working server, as far as is known now."""
         connection, settings = self.connection(), self.settings()
 
         async def look() -> list[Blocks]:
             working = (
-                record for record in connection.view.records(settings) if not connection.view.is_banned(record.peer)
+                record
+                for record in connection.servers.records(settings)
+                if not connection.servers.reputation.is_banned(record.peer)
             )
             return Blocks(0, len(self)).gaps(record.blocks for record in working)
 
         return connection.run(look())
 
-    def choose_adapter(self, own: Lora | None) -> PinnedAdapter:
-        """For a call that begins now."""
+    def pin_adapter(self, own: Lora | None) -> PinnedAdapter:
+        """The adapter for a call that begins now: the model's `own`, or the hosted one that the settings name."""
         name = (settings := self.settings()).active_adapter
         if own is not None and name:
             raise InvalidRequestError(f"The model has an adapter of its own, and active_adapter is {name!r}. Use one")
@@ -113,7 +116,7 @@ class RemoteSequenceManager:
             return PinnedAdapter(lora=replace(own, weights=own.weights.detach()))
         if not name:
             return PinnedAdapter()
-        return PinnedAdapter(name, self.connection().run(self.connection().view.adapter_digest(name, settings)))
+        return PinnedAdapter(name, self.connection().run(self.connection().servers.adapter_digest(name, settings)))
 
     def shutdown(self) -> None:
         """Leaves the swarm. Using the model again rejoins it."""

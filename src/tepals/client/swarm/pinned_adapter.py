@@ -1,9 +1,11 @@
 """The LoRA adapter that servers are asked to run: one that they host, or one that the client lends them."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
+from tepals.client.swarm.off_loop import off_loop
 from tepals.core.blocks import Blocks
 from tepals.core.limits import IDLE_ADAPTERS_PER_PEER
 from tepals.core.messages import Lend
@@ -26,14 +28,25 @@ class PinnedAdapter:
             return self.digest == other.digest and self.lora is other.lora
         return self.lora.layers == other.lora.layers and torch.equal(self.lora.weights, other.lora.weights)
 
-    def offer(self, link: ServerLink, key: bytes, blocks: Blocks) -> str:
-        """Returns the digest that the request `key` should name. First lends the weights, if the server lacks them."""
+    async def offer(self, link: ServerLink, key: bytes, blocks: Blocks) -> str:
+        """Returns the digest that the request `key` should name. First lends the weights, if the server lacks them.
+
+        The caller must send that request at once, before the server has a reason to drop the weights.
+        """
         if self.lora is not None and blocks not in self._parts:
-            self._parts[blocks] = self.lora.within(blocks)
+            self._parts[blocks] = await off_loop(partial(_hashed_part, self.lora, blocks))
         if (part := self._parts.get(blocks)) is None:
             return self.digest
-        part.check_fits_a_frame()
         if part.digest not in link.lent:
-            link.send(Lend(key, part.layers), {"weights": encode(part.weights)})
-            link.lent[:] = [*link.lent, part.digest][-IDLE_ADAPTERS_PER_PEER:]
+            weights = await off_loop(partial(encode, part.weights))
+            if part.digest not in link.lent:  # another request may have lent them meanwhile
+                link.send(Lend(key, part.layers), {"weights": weights})
+                link.lent[:] = [*link.lent, part.digest][-IDLE_ADAPTERS_PER_PEER:]
         return part.digest
+
+
+def _hashed_part(lora: Lora, blocks: Blocks) -> Lora | None:
+    if (part := lora.within(blocks)) is not None:
+        part.check_fits_a_frame()
+        _ = part.digest  # which it then remembers
+    return part

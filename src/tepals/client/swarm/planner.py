@@ -1,4 +1,4 @@
-"""Finds servers for some blocks, waiting a bounded time when there are none."""
+"""Routing for one step: picks servers for some blocks and dials them, waiting a bounded time when there are none."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from random import SystemRandom
 
 from tepals.client.config import ClientConfig
 from tepals.client.swarm.pinned_adapter import PinnedAdapter
-from tepals.client.swarm.servers import SwarmView
+from tepals.client.swarm.servers import Servers
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError, NetworkError, NoRouteError, PrecisionError
 from tepals.core.messages import Fault
@@ -23,14 +23,14 @@ from tepals.net.dialer import ServerLink
 
 logger = logging.getLogger(__name__)
 
-_RANDOM = SystemRandom()  # a seeded program must not make all its clients choose alike, nor lose draws to us
+_RANDOM = SystemRandom()  # so that seeded programs do not all pick one route, and their own draws are not disturbed
 
 
 @dataclass
 class Planner:
-    """Plans for one step."""
+    """Finds servers for one step or micro-batch, and counts the faults that it has met."""
 
-    view: SwarmView
+    servers: Servers
     settings: ClientConfig
     attempts: Attempts
     tokens: int = 0  # that the session needs in each server's cache
@@ -55,14 +55,15 @@ class Planner:
             records = [
                 record for record in await self._wait_until_held(blocks) if record.start <= blocks.start < record.end
             ]
-            if not self.lost[preferred or ""] and not self.view.is_banned(preferred or ""):
+            if not self.lost[preferred or ""] and not self.servers.reputation.is_banned(preferred or ""):
                 records = [record for record in records if record.peer == preferred] or records
             span = draw_span(self._candidates(records), blocks, _RANDOM)
             if links := await self._link_all([span]):
                 return links[0]
 
     def has_room_elsewhere(self, blocks: Blocks) -> bool:
-        spare = [record for record in self._usable(trusted=True) if not self.view.is_busy(record.peer)]
+        """Whether servers that are neither busy nor banned could take the session on these blocks now."""
+        spare = [record for record in self._usable(trusted=True) if not self.servers.reputation.is_busy(record.peer)]
         return not blocks.gaps(record.blocks for record in spare if record.free_tokens >= self.tokens)
 
     def blame(self, span: RemoteSpan, fault: Fault, reason: str) -> None:
@@ -70,12 +71,12 @@ class Planner:
         peer, description = span.peer_id, f"{describe(span)}: {reason}"
         self.lost[peer] += fault is not Fault.NO_ADAPTER
         if fault is Fault.FAILED:
-            self.view.note_failure(peer, self.settings)
+            self.servers.reputation.note_failure(peer, self.settings)
         elif fault in (Fault.OVERFLOW, Fault.INVALID):
             # The step has passed the client's own checks, so another server may well take it.
             self.unfit[peer] = fault
         elif fault is not Fault.NO_ADAPTER:
-            self.view.note_busy(peer)
+            self.servers.reputation.note_busy(peer)
         routine = fault in (Fault.EVICTED, Fault.NO_ADAPTER)
         logger.log(logging.DEBUG if routine else logging.INFO, "Replacing %s", description)
         self.attempts.count(fault, description, time.monotonic())
@@ -94,21 +95,23 @@ class Planner:
         return records
 
     def _candidates(self, records: list[ServerRecord]) -> list[Candidate]:
-        return self.view.candidates(records, self.tokens, self.lost)
+        return self.servers.reputation.candidates(records, self.tokens, self.lost)
 
     async def _link_all(self, route: list[RemoteSpan]) -> list[tuple[RemoteSpan, ServerLink]]:
-        """Empty if any server cannot be reached."""
-        if any(self.lost[span.peer_id] and not self.view.is_banned(span.peer_id) for span in route):
+        """Dials the route's servers. Returns nothing if any cannot be reached."""
+        if any(self.lost[span.peer_id] and not self.servers.reputation.is_banned(span.peer_id) for span in route):
             await asyncio.sleep(self.attempts.next_pause())
         links = await asyncio.gather(*(self._link(span) for span in route))
         return [(span, link) for span, link in zip(route, links, strict=True) if link] if all(links) else []
 
     def _records(self) -> list[ServerRecord]:
-        records, digest = self.view.records(self.settings), self.adapter.digest
+        records, digest = self.servers.records(self.settings), self.adapter.digest
         return [record for record in records if digest in record.adapter_digests] if digest else records
 
     def _usable(self, trusted: bool = False) -> list[ServerRecord]:
-        barred, size = self.unfit.keys() | (self.view.banned() if trusted else ()), (self.tokens, self.length)
+        """The servers that could run this step. With `trusted`, banned ones are left out."""
+        barred = self.unfit.keys() | (self.servers.reputation.banned() if trusted else ())
+        size = self.tokens, self.length
         return [record for record in self._records() if record.peer not in barred and record.can_hold(*size)]
 
     def _gaps(self, blocks: Blocks, trusted: bool = False) -> list[Blocks]:
@@ -120,7 +123,7 @@ class Planner:
         self.attempts.starved_since = self.attempts.starved_since or time.monotonic()
         deadline = self.attempts.starved_since + self.settings.route_timeout
         await asyncio.sleep(min(self.attempts.next_pause(), max(0.0, deadline - time.monotonic())))
-        await self.view.refresh(lambda: not self._gaps(blocks, trusted=True))
+        await self.servers.refresh(lambda: not self._gaps(blocks, trusted=True))
         self._refuse_if_hopeless(blocks)
         missing = self._gaps(blocks, trusted=retrying)
         if not missing:
@@ -132,14 +135,16 @@ class Planner:
             parts = [
                 f"{problem}, after waiting {self.settings.route_timeout:g} s.",
                 cause,
-                self.view.hint(self.settings),
+                self.servers.hint(self.settings),
             ]
             cure = f"Start one with `tepals serve MODEL --block_indices {missing[0]}`"
             raise NoRouteError(" ".join(filter(None, [*parts, cure])), missing)
-        self.warn_once(f"{problem}; waiting up to {self.settings.route_timeout:g} s. {self.view.hint(self.settings)}")
+        self.warn_once(
+            f"{problem}; waiting up to {self.settings.route_timeout:g} s. {self.servers.hint(self.settings)}"
+        )
 
     def _refuse_if_hopeless(self, blocks: Blocks) -> None:
-        """Waiting does not help when the blocks are served, but not in a way that this session can use."""
+        """Raises if the blocks are served, but in a way that this session cannot use, as waiting would not help."""
         records = self._records()
         for gap in self._gaps(blocks):
             if gap.gaps(record.blocks for record in records):
@@ -167,16 +172,20 @@ class Planner:
 
     async def _link(self, span: RemoteSpan) -> ServerLink | None:
         try:
-            return await self.view.dialer.link(span.peer_id)
+            return await self.servers.dialer.link(span.peer_id)
         except NetworkError as error:
             self.attempts.last_fault = f"{describe(span)} cannot be reached: {error}"
-            self.view.note_failure(span.peer_id, self.settings)
+            self.servers.reputation.note_failure(span.peer_id, self.settings)
             return None
 
 
 def _gaps_in(blocks: Blocks, records: Iterable[ServerRecord]) -> list[Blocks]:
     furthest = dict(sorted({(record.start, record.end) for record in records}))
     return blocks.gaps(itertools.starmap(Blocks, furthest.items()))
+
+
+def format_route(route: Iterable[RemoteSpan]) -> str:
+    return " → ".join(f"{span.blocks} on {short_peer(span.peer_id)}" for span in route)
 
 
 def describe(span: RemoteSpan) -> str:

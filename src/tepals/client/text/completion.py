@@ -7,9 +7,9 @@ from typing import Any, Literal, Protocol, cast
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from tepals.client.hf.cache import RemoteCache
+from tepals.client.hf.cache import RemoteCache, looking_ahead
 from tepals.client.session.session import InferenceSession
-from tepals.client.speculation.drafting import NO_DRAFTS, Drafting, looking_ahead
+from tepals.client.speculation.lookahead import NO_DRAFTS, Drafting
 from tepals.client.text.prompts import takes_images
 from tepals.client.text.sampling import Sampler, Sampling
 from tepals.client.text.stream import Detokenizer, StopMatcher

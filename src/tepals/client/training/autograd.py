@@ -7,30 +7,28 @@ from torch.autograd.function import once_differentiable
 
 from tepals.client.swarm.manager import RemoteSequenceManager
 from tepals.client.swarm.pinned_adapter import PinnedAdapter
-from tepals.client.training.microbatches import Gradients, Passes, micro_batches
+from tepals.client.training.microbatches import Gradients, MicroBatcher, micro_batches
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.model.states.inputs import Inputs, is_finite
 
 
 class RemoteCall:
-    """One batch's way through some blocks, and back."""
+    """The forward and backward of one batch through some remote blocks."""
 
     def __init__(
         self, manager: RemoteSequenceManager, blocks: Blocks, inputs: Inputs, adapter: PinnedAdapter, dropout: float
     ) -> None:
-        self._manager, self._blocks, self._inputs, self._adapter, self._dropout = (
-            manager,
-            blocks,
-            inputs,
-            adapter,
-            dropout,
-        )
+        self._manager = manager
+        self._blocks = blocks
+        self._inputs = inputs
+        self._adapter = adapter
+        self._dropout = dropout
         seed = int(torch.randint(1 << 40, ())) if dropout else 0  # as local dropout does, it follows torch's seed
         self._batches = micro_batches(inputs, manager.settings().micro_batch_tokens, seed)
 
     def forward(self) -> torch.Tensor:
-        return torch.cat(self._manager.connection().run(self._passes().forward(self._batches)))
+        return torch.cat(self._manager.connection().run(self._batcher().forward(self._batches)))
 
     def backward(self, gradient: torch.Tensor) -> Gradients:
         inputs, lora = self._inputs, self._adapter.lora
@@ -39,15 +37,17 @@ class RemoteCall:
         start = 0.0 if is_finite(gradient) else torch.nan
         sums = Gradients(*(None if each is None else torch.full_like(each, start) for each in given))  # type: ignore[arg-type]
         if start == 0:
-            self._manager.connection().run(self._passes().backward(self._batches, gradient.to(inputs.hidden), sums))
+            self._manager.connection().run(self._batcher().backward(self._batches, gradient.to(inputs.hidden), sums))
         return sums
 
-    def _passes(self) -> Passes:
-        view = self._manager.connection().view
-        return Passes(view, self._manager.settings(), self._blocks, self._adapter, self._dropout)
+    def _batcher(self) -> MicroBatcher:
+        servers = self._manager.connection().servers
+        return MicroBatcher(servers, self._manager.settings(), self._blocks, self._adapter, self._dropout)
 
 
 class Remote(torch.autograd.Function):
+    """A `RemoteCall`, as a node in the autograd graph."""
+
     @staticmethod
     def forward(ctx: Any, call: RemoteCall, *leaves: torch.Tensor | None) -> torch.Tensor:
         """The leaves are the hidden states, the prompts and the adapter's weights."""
@@ -62,7 +62,7 @@ class Remote(torch.autograd.Function):
 
 
 class NoBackward(torch.autograd.Function):
-    """Without it, a backward pass would stop at a session's step and say nothing."""
+    """Makes a backward through a session's step raise, where it would otherwise stop in silence."""
 
     @staticmethod
     def forward(ctx: Any, outputs: torch.Tensor, *leaves: torch.Tensor | None) -> torch.Tensor:

@@ -1,6 +1,6 @@
-"""Sends whole sequences forward and back through the swarm, in micro-batches that are all on their way at once.
+"""Pipeline-parallel training: sends a batch forward and back through the swarm, as micro-batches that overlap.
 
-Servers need keep nothing between passes. The client keeps what entered each span, so a lost server costs only its span.
+Servers need keep nothing between the two. The client keeps what entered each span, so a loss costs only one span.
 """
 
 import asyncio
@@ -9,17 +9,19 @@ import time
 from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tepals.client.config import ClientConfig
+from tepals.client.swarm.off_loop import off_loop
 from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.swarm.planner import Planner
-from tepals.client.swarm.servers import SwarmView
+from tepals.client.swarm.servers import Servers
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import Frame
+from tepals.core.frames import Frame, RawTensor
 from tepals.core.limits import MAX_PAYLOAD_BYTES, MAX_ROWS
 from tepals.core.messages import Close, Fault, Output, Pass, Refusal, RefusedError
 from tepals.core.retry import Attempts
@@ -31,11 +33,13 @@ from tepals.net.dialer import ServerLink
 Result = TypeVar("Result")
 Tensors = dict[str, torch.Tensor]
 
-_UNDER_WAY = 32  # micro-batches
-_AT_A_SERVER = 3  # one that runs, and two that hide the trips. More would only wait in its memory
+_MAX_IN_FLIGHT = 32  # micro-batches
+_MAX_PER_SERVER = 3  # one that runs, and two that hide the trips. More would only wait in its memory
 
 
-class _Leg(NamedTuple):
+class _Stage(NamedTuple):
+    """One span that a micro-batch has gone through."""
+
     span: RemoteSpan
     hidden: torch.Tensor  # what entered it
 
@@ -45,11 +49,11 @@ class MicroBatch:
     rows: torch.Tensor  # of the batch
     inputs: Inputs
     seed: int
-    legs: list[_Leg] = field(default_factory=list)
+    stages: list[_Stage] = field(default_factory=list)
 
 
 class Gradients(NamedTuple):
-    """Sums, which each micro-batch adds to. None is not wanted."""
+    """The sums that each micro-batch adds its gradients to. None means that the gradient is not wanted."""
 
     hidden: torch.Tensor
     prompts: torch.Tensor | None
@@ -68,60 +72,62 @@ def micro_batches(inputs: Inputs, tokens: int, seed: int) -> list[MicroBatch]:
     return [MicroBatch(rows, inputs.select(rows), seed + int(rows[0])) for rows in parts]
 
 
-class Passes:
-    """Lives on the client's event loop, for one forward or one backward."""
+class MicroBatcher:
+    """Runs the micro-batches of one forward or one backward, on the client's event loop."""
 
     def __init__(
-        self, view: SwarmView, settings: ClientConfig, blocks: Blocks, adapter: PinnedAdapter, dropout: float
+        self, servers: Servers, settings: ClientConfig, blocks: Blocks, adapter: PinnedAdapter, dropout: float
     ) -> None:
-        self._view, self._settings, self._blocks, self._adapter, self._dropout = (
-            view,
-            settings,
-            blocks,
-            adapter,
-            dropout,
-        )
+        self._servers = servers
+        self._settings = settings
+        self._blocks = blocks
+        self._adapter = adapter
+        self._dropout = dropout
         self._unfit: dict[str, Fault] = {}
-        self._room = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_AT_A_SERVER))
+        self._room = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_MAX_PER_SERVER))
 
     async def forward(self, batches: Iterable[MicroBatch]) -> list[torch.Tensor]:
         async def run(batch: MicroBatch) -> torch.Tensor:
-            batch.legs, hidden = await self._cross(batch, self._blocks, batch.inputs.hidden, self._planner(batch))
+            batch.stages, hidden = await self._forward_through(
+                batch, self._blocks, batch.inputs.hidden, self._planner(batch)
+            )
             return hidden
 
         return await _together(map(run, batches))
 
     async def backward(self, batches: Iterable[MicroBatch], gradient: torch.Tensor, sums: Gradients) -> None:
-        """The last go first, as servers may still have their activations."""
-        await _together(self._go_back(batch, gradient[batch.rows], sums) for batch in reversed(list(batches)))
+        """Adds the gradients to `sums`. The last batches go first, as servers may have kept their activations."""
+        await _together(self._backward(batch, gradient[batch.rows], sums) for batch in reversed(list(batches)))
 
     def _planner(self, batch: MicroBatch) -> Planner:
         attempts = Attempts(self._settings, time.monotonic())
-        return Planner(self._view, self._settings, attempts, 0, batch.inputs.length, self._unfit, adapter=self._adapter)
+        return Planner(
+            self._servers, self._settings, attempts, 0, batch.inputs.length, self._unfit, adapter=self._adapter
+        )
 
-    async def _cross(
+    async def _forward_through(
         self, batch: MicroBatch, blocks: Blocks, hidden: torch.Tensor, planner: Planner
-    ) -> tuple[list[_Leg], torch.Tensor]:
-        legs = list[_Leg]()
-        while (start := legs[-1].span.end if legs else blocks.start) < blocks.end:
+    ) -> tuple[list[_Stage], torch.Tensor]:
+        stages = list[_Stage]()
+        while (start := stages[-1].span.end if stages else blocks.start) < blocks.end:
             span, link = await planner.next_span(Blocks(start, blocks.end))
-            if results := await self._ask(batch, leg := _Leg(span, hidden), link, None, planner):
-                legs, hidden = [*legs, leg], results["hidden"]
-        return legs, hidden
+            if results := await self._ask(batch, stage := _Stage(span, hidden), link, None, planner):
+                stages, hidden = [*stages, stage], results["hidden"]
+        return stages, hidden
 
-    async def _go_back(self, batch: MicroBatch, gradient: torch.Tensor, sums: Gradients) -> None:
-        legs, planner = list(batch.legs), self._planner(batch)
-        while legs:
-            leg = legs.pop()
-            span, link = await planner.next_span(leg.span.blocks, leg.span.peer_id)
-            if span.end < leg.span.end:  # it takes several servers now, and the states between them are not known
-                first, hidden = await self._cross(batch, span.blocks, leg.hidden, planner)
-                legs += [*first, _Leg(replace(leg.span, start=span.end), hidden)]
-            elif results := await self._ask(batch, _Leg(span, leg.hidden), link, gradient, planner):
+    async def _backward(self, batch: MicroBatch, gradient: torch.Tensor, sums: Gradients) -> None:
+        stages, planner = list(batch.stages), self._planner(batch)
+        while stages:
+            stage = stages.pop()
+            span, link = await planner.next_span(stage.span.blocks, stage.span.peer_id)
+            if span.end < stage.span.end:  # it takes several servers now, and the states between them are not known
+                first, hidden = await self._forward_through(batch, span.blocks, stage.hidden, planner)
+                stages += [*first, _Stage(replace(stage.span, start=span.end), hidden)]
+            elif results := await self._ask(batch, _Stage(span, stage.hidden), link, gradient, planner):
                 gradient = results["hidden"]
                 self._add(results, batch, span.blocks, sums)
             else:
-                legs.append(leg)
+                stages.append(stage)
         sums.hidden[batch.rows] = gradient
 
     def _add(self, results: Tensors, batch: MicroBatch, part: Blocks, sums: Gradients) -> None:
@@ -132,30 +138,36 @@ class Passes:
             sums.adapter[self._adapter.lora.place_of(part)] += results["adapter"]
 
     async def _ask(
-        self, batch: MicroBatch, leg: _Leg, link: ServerLink, gradient: torch.Tensor | None, planner: Planner
+        self, batch: MicroBatch, stage: _Stage, link: ServerLink, gradient: torch.Tensor | None, planner: Planner
     ) -> Tensors | None:
-        """None if the server was lost."""
-        span, lora = leg.span, self._adapter.lora
-        inputs = batch.inputs.for_part(span.blocks, self._blocks, leg.hidden)
+        """Runs one span forward, or with a `gradient` backward. Returns None if the server was lost."""
+        span, lora = stage.span, self._adapter.lora
+        inputs = batch.inputs.for_part(span.blocks, self._blocks, stage.hidden)
         like = {"hidden": inputs.hidden}
         if gradient is not None:
             like |= {} if inputs.prompts is None else {"prompts": inputs.prompts}
             like |= {"adapter": part.weights} if lora and (part := lora.within(span.blocks)) else {}
         try:
             async with self._room[span.peer_id]:
-                tensors = inputs.encode() | ({} if gradient is None else {"gradient": encode(gradient)})
-                digest = self._adapter.offer(link, key := secrets.token_bytes(16), span.blocks)
-                request = Pass(key, self._view.model, span.start, span.end, digest, self._dropout, batch.seed)
+                tensors = await off_loop(partial(_encoded, inputs, gradient))
+                digest = await self._adapter.offer(link, key := secrets.token_bytes(16), span.blocks)
+                request = Pass(key, self._servers.model, span.start, span.end, digest, self._dropout, batch.seed)
                 results = await ask(link, Frame(request, tensors), like, self._settings.request_timeout)
         except RefusedError as refusal:
             planner.blame(span, refusal.fault, refusal.reason)
             return None
-        self._view.note_success(span.peer_id)
+        self._servers.reputation.note_success(span.peer_id)
         planner.attempts.starved_since = None
         return results
 
 
+def _encoded(inputs: Inputs, gradient: torch.Tensor | None) -> dict[str, RawTensor]:
+    return inputs.encode() | ({} if gradient is None else {"gradient": encode(gradient)})
+
+
 class _Answer:
+    """Listens on a link for the reply to one request."""
+
     def __init__(self) -> None:
         self.frame = asyncio.get_running_loop().create_future()
 
@@ -195,14 +207,14 @@ async def ask(link: ServerLink, request: Frame, like: Mapping[str, torch.Tensor]
 
 
 async def _together(jobs: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    """Their results, in order. The first error cancels the rest."""
+    """Runs the jobs, a bounded number at a time, and returns their results in order. An error cancels the rest."""
     queue, results = enumerate(jobs), dict[int, Result]()
 
     async def work() -> None:
         for nth, job in queue:
             results[nth] = await job
 
-    workers = [asyncio.create_task(work()) for _ in range(_UNDER_WAY)]
+    workers = [asyncio.create_task(work()) for _ in range(_MAX_IN_FLIGHT)]
     try:
         await asyncio.gather(*workers)
     finally:
