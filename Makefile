@@ -17,7 +17,7 @@ fuzz: $(INSTALLED)
 
 # Needs only torch, transformers and pytest: CONTRIBUTING.md has the install command.
 gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest --confcutdir tests/model tests/model/runners/test_captured.py tests/model/test_device.py
+	PYTHONPATH=src $(PYTHON) -m pytest --confcutdir tests/model tests/model/runners/test_cuda_graph.py tests/model/test_device.py
 	PYTHONPATH=src $(PYTHON) -m benchmarks.span $(ARGS)
 
 lint: $(INSTALLED)

@@ -20,7 +20,7 @@ from tepals.core.pages import pages_for
 from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
-from tepals.model.span import SpanSettings
+from tepals.model.settings import SpanSettings
 from tepals.model.states.inputs import Inputs
 from tests import sabotage
 from tests.models import llama_config, local_model, save_random, states

@@ -12,8 +12,8 @@ from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import resolve_dtype
 from tepals.model.loading import load_span
+from tepals.model.settings import Setup, SpanSettings, resolve_device
 from tepals.model.sizing import BlockSize
-from tepals.model.span import SpanSettings, resolve_device
 from tepals.model.states.inputs import Inputs
 
 SHAPES = [(1, 1, 64), (16, 1, 64), (1, 1, 1000), (1, 128, 0)]  # sessions, new tokens, earlier tokens
@@ -50,7 +50,7 @@ def main():
         how = {"devices": (device,), "dtype": dtype, "quant_type": args.quant_type, "tuned": tuned}
         span = load_span(checkpoint, SpanSettings(blocks=blocks, cache_tokens=2048, **how))
         kept_as = torch.bfloat16 if {"native", "packed16"} & set(span.kernels) else dtype
-        weights = len(blocks) * BlockSize.of(config, kept_as, args.quant_type).stored
+        weights = len(blocks) * BlockSize.of(Setup.nominal(config, kept_as, args.quant_type)).stored
         print(span.path)
         for sessions, new, past in SHAPES:
             width = pages_for(past + new)

@@ -73,7 +73,7 @@ def install(misplace=None):
         # Copying across devices is legal, so the cache's place is checked outright.
         (pool,) = span.pools
         cache = [pool.attended, *(tensor for pair in pool.blocks.values() for tensor in pair)]
-        if span.family.cache != "paged":
+        if span.setup.family.cache != "paged":
             layers = [vars(layer) for layer in segments[0].memory["past"].cache.layers]
             cache = [leaf for leaf in tree_leaves(layers) if isinstance(leaf, torch.Tensor) and leaf.ndim]
         assert len(cache) > 1 and {tensor.device.type for tensor in cache} == {"sim"}
@@ -89,4 +89,4 @@ def install(misplace=None):
     if misplace == "cache":
         PagePool._allocate = lambda pool, like: torch.empty(pool.pages * 16, *like.shape[1:], dtype=like.dtype)
     elif misplace == "positions":
-        PagePool.__init__ = lambda pool, pages, *_: make_pool(pool, pages, torch.device("cpu"))
+        PagePool.__init__ = lambda pool, pages, *_, **__: make_pool(pool, pages, torch.device("cpu"))

@@ -8,7 +8,7 @@ from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
 from tepals.model.runners.backward import TrainingPass
-from tepals.model.span import SpanSettings, resolve_device
+from tepals.model.settings import SpanSettings, resolve_device
 from tepals.model.states.inputs import Inputs
 from tests.models import local_blocks, states
 

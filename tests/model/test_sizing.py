@@ -11,11 +11,12 @@ from tepals.core.errors import InvalidRequestError
 from tepals.model import sizing
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
+from tepals.model.settings import SpanSettings
 from tepals.model.sizing import BlockSize, fit
-from tepals.model.span import Span, SpanSettings
+from tepals.model.span import Span
 from tepals.server.config import ServerConfig
 from tepals.server.plan import load_first_span, make_plan
-from tests.models import SMOL
+from tests.models import SMOL, llama_config
 from tests.swarm import family
 
 CPU, MIB = torch.device("cpu"), 1 << 20
@@ -25,7 +26,7 @@ CPU, MIB = torch.device("cpu"), 1 << 20
 def test_the_estimate_is_what_a_loaded_block_holds(request, model):
     checkpoint = Checkpoint(request.getfixturevalue(model))
     settings = SpanSettings(blocks=Blocks(1, 2), devices=(CPU,), dtype=torch.bfloat16, cache_tokens=64, tuned=False)
-    span, size = load_span(checkpoint, settings), BlockSize.of(checkpoint.config(), torch.bfloat16)
+    size = BlockSize.of((span := load_span(checkpoint, settings)).setup)
     assert size.weights == sum(tensor.nbytes for tensor in span.stack.parameters())
     assert size.cache_token * 64 == sum(tensor.nbytes for tensor in span.pools[0].blocks[1])
 
@@ -37,6 +38,7 @@ def test_blocks_give_way_before_the_cache_does_unless_they_were_asked_for():
     assert fit(size, 3200 * MIB, 32, 5, None) == (5, 4096)
     with pytest.raises(InvalidRequestError, match="need 3376 MiB, but there is room for 3200"):
         fit(size, 3200 * MIB, 32, 5, 16384)
+    assert fit(size, 3200 * MIB, 5, None, None) == (5, 4096), "the whole model is worth a smaller cache"
 
 
 @pytest.mark.parametrize(
@@ -72,13 +74,31 @@ def test_max_memory_holds_through_the_race_long_prompts_and_many_sessions(swarm)
     assert 1 < end - start < 30 and peak_mib <= 1200
 
 
-def test_float32_is_taken_on_a_cpu_only_where_it_costs_no_blocks():
+def test_without_the_native_step_float32_is_taken_on_a_cpu_only_where_it_costs_no_blocks():
     def dtype(**settings):
-        return make_plan(Checkpoint(SMOL), ServerConfig(device="cpu", **settings)).settings.dtype
+        return make_plan(Checkpoint(SMOL), ServerConfig(device="cpu", kernels="plain", **settings)).settings.dtype
 
     tight = psutil.Process().memory_info().rss + 1000 * MIB
     assert dtype(max_memory=tight) == torch.bfloat16
     assert dtype(max_memory=tight, num_blocks=2) == dtype(max_memory=tight + 4096 * MIB) == torch.float32
+
+
+def test_a_model_too_large_for_float32_weights_keeps_the_native_step_and_is_sized_by_what_that_stores(
+    restart, tmp_path
+):
+    wide = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    llama_config(num_hidden_layers=48, dtype="bfloat16", **wide).save_pretrained(tmp_path)  # 5,568 MiB in 16 bits
+
+    def plan(room, **flags):
+        config = ServerConfig(device="cpu", max_memory=psutil.Process().memory_info().rss + room * MIB, **flags)
+        settings = make_plan(Checkpoint(str(tmp_path)), config).settings
+        return settings.dtype, len(settings.blocks)
+
+    assert plan(8400) == (torch.float32, 48)
+    dtype, blocks = plan(4500)
+    assert dtype == torch.float32
+    assert blocks > 1.7 * plan(4500, kernels="plain", torch_dtype="float32")[1]
+    assert plan(4500, kernels="plain")[0] == torch.bfloat16
 
 
 def test_the_cache_gives_way_to_what_the_warm_up_measures(llama, monkeypatch):

@@ -11,11 +11,10 @@ from tepals.model.linear import autotune
 from tepals.model.loading import load_span
 from tepals.model.runners import fused
 from tepals.model.sizing import BlockSize
-from tepals.model.span import SpanSettings
 from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, gpt2_config, llama_config, local_blocks, save_random, states
+from tests.spans import BLOCKS, load
 
-BLOCKS = Blocks(2, 6)
 ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 CONFIGS = {
     "llama": llama_config(),
@@ -28,11 +27,6 @@ CONFIGS = {
     "linear rope": llama_config(rope_parameters={"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}),
     "gpt2": gpt2_config(),
 }
-
-
-def load(source, dtype=torch.float32, tuned=True):
-    settings = SpanSettings(blocks=BLOCKS, devices=(torch.device("cpu"),), dtype=dtype, cache_tokens=2048, tuned=tuned)
-    return load_span(Checkpoint(source), settings)
 
 
 @pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "plain"])
@@ -61,7 +55,7 @@ def test_sessions_that_share_a_pass_match_their_own_runs(tmp_path, config, tuned
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_16_bit_spans_are_as_close_as_their_precision_allows(request, family, dtype, error):
     source, hidden = request.getfixturevalue(family), states(1, 12)
-    span = load(source, dtype)
+    span = load(source, dtype=dtype)
     (output,) = span.run([Segment(Inputs(hidden), 0, [[0]])], BLOCKS)
     expected = local_blocks(source, hidden, 2, 6)
     assert 1e-5 < (output - expected).norm() / expected.norm() < error
@@ -87,7 +81,7 @@ def test_a_span_loads_in_parts_and_a_move_keeps_the_blocks_that_overlap(request,
 def test_an_ill_conditioned_family_keeps_transformers_arithmetic_in_float32(gpt2, monkeypatch):
     monkeypatch.setattr(autotune, "remembered", lambda *_: "transposed")
     assert load(gpt2).path == "stock layers on plain kernels"
-    assert load(gpt2, torch.bfloat16).path == "stock layers on transposed kernels"
+    assert load(gpt2, dtype=torch.bfloat16).path == "stock layers on transposed kernels"
 
 
 def test_a_fast_path_that_differs_from_transformers_is_not_used(llama, monkeypatch, caplog):

@@ -83,10 +83,12 @@ def _model(args: argparse.Namespace) -> tuple[int, int]:
         raise InvalidRequestError("Give either a MODEL, or both --num_blocks and --block_size")
 
     from tepals.model.checkpoint.partial_load import resolve_dtype
+    from tepals.model.settings import Setup
     from tepals.model.sizing import BlockSize
 
     config = options.checkpoint(args).config()
-    return config.num_hidden_layers, BlockSize.of(config, resolve_dtype("auto", config), args.quant_type).stored
+    setup = Setup.nominal(config, resolve_dtype("auto", config), args.quant_type)
+    return config.num_hidden_layers, BlockSize.of(setup).stored
 
 
 def _servers(words: Sequence[str]) -> Counter[str]:

@@ -14,31 +14,30 @@ from transformers import PreTrainedConfig
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES
 from tepals.core.pages import sliding_tokens
-from tepals.model.checkpoint.prequantized import published_quant_type
 from tepals.model.families.introspect import empty_layers
-from tepals.model.families.traits import sliding_blocks
+from tepals.model.families.traits import head_size, sliding_blocks
 from tepals.model.linear.autotune import linear_places
+from tepals.model.runners.select import select
+from tepals.model.settings import Setup
 
 USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
 
-_SHARE_OF_FREE = 0.8  # the rest is left for whatever else the volunteer runs
+_FRACTION_OF_FREE = 0.8  # the rest is left for whatever else the volunteer runs
 _LOAD_BYTES = 64 << 20  # of weights that are loaded together
 _RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
 _DAEMON_BYTES = 64 << 20
-_QUANTIZED_BYTES = {"int8": 1.02, "nf4": 0.57}  # a weight, with its share of the scales
 _LIVE_ACTIVATIONS = 8
 _TRAINING_TOKENS = 1024  # the row that every server has room to train on, or the model's longest
 _GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _cached_values(config: PreTrainedConfig) -> int:
-    """For one token in one block. A recurrent block is counted as if it attended."""
+    """The values that one token adds to one block's KV cache. A recurrent block is counted as if it attended."""
     text = config.get_text_config(decoder=True)
     if latent := getattr(text, "kv_lora_rank", None):
         return int(latent + text.qk_rope_head_dim)
     heads = getattr(text, "num_attention_heads", None) or 1
-    size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return int(2 * (getattr(text, "num_key_value_heads", None) or heads) * size)
+    return int(2 * (getattr(text, "num_key_value_heads", None) or heads) * head_size(config))
 
 
 def widest_output(config: PreTrainedConfig) -> int:
@@ -64,10 +63,11 @@ class TrainingSize:
         return cls(matrix=16 * matrix, token=activations, pair=12 * heads, state=4 * text.hidden_size)
 
     def graph(self, rows: int, length: int) -> int:
+        """The activations that autograd keeps for one block."""
         return rows * length * (self.token + length * self.pair)
 
     def least(self, rows: int, length: int, blocks: int) -> int:
-        """With one block's graph at a time. Going back through it takes half as much again."""
+        """The least for a backward, with one block's graph at a time. Going back takes half as much again."""
         return self.matrix + 3 * self.graph(rows, length) // 2 + blocks * rows * length * self.state
 
     def graphs_in(self, room: int, rows: int, length: int, blocks: int) -> int:
@@ -76,13 +76,14 @@ class TrainingSize:
 
 
 def training_reserve(config: PreTrainedConfig) -> int:
+    """The bytes that every server sets aside for training."""
     length = min(_TRAINING_TOKENS, config.max_position_embeddings)
     return TrainingSize.of(config).least(1, length, config.num_hidden_layers)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSize:
-    """In bytes, for the model's largest block."""
+    """The memory that the model's largest block needs, in bytes."""
 
     weights: int  # as they are loaded
     stored: int  # and as they are kept
@@ -90,28 +91,28 @@ class BlockSize:
     working: int  # a full pass's activations
     training: int = 0  # a backward pass, which may be under way meanwhile
     load_copies: int = 2  # the file and a kernel's layout; quantising makes scaled copies too
-    quantizable: float = 1.0  # the share of its weights that are plain matrices, as fused experts are not
+    quantizable: float = 1.0  # the fraction of its weights that are plain matrices, as fused experts are not
     window: int = 0
-    full_share: float = 1.0  # of the blocks, those that keep every token
+    full_fraction: float = 1.0  # of the blocks, those that keep every token
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, dtype: torch.dtype, quant_type: str = "none", pass_tokens: int = 0) -> Self:
+    def of(cls, setup: Setup, pass_tokens: int = 0) -> Self:
+        """As the runner that would be chosen keeps it."""
+        config, itemsize = setup.config, setup.settings.dtype.itemsize
         layer = max(empty_layers(config), key=lambda layer: sum(each.numel() for each in layer.parameters()))
         weights = sum(parameter.numel() for parameter in layer.parameters())
         matrices = sum(getattr(*place).weight.numel() for place in linear_places(layer))
         window, sliding = sliding_blocks(config)
-        kept_as = published_quant_type(config) or quant_type
         return cls(
-            weights=weights * dtype.itemsize,
-            stored=round(matrices * _QUANTIZED_BYTES.get(kept_as, dtype.itemsize))
-            + (weights - matrices) * dtype.itemsize,
-            cache_token=_cached_values(config) * dtype.itemsize,
+            weights=weights * itemsize,
+            stored=round(matrices * select(setup).quickest.weight_bytes(setup)) + (weights - matrices) * itemsize,
+            cache_token=_cached_values(config) * itemsize,
             working=_LIVE_ACTIVATIONS * pass_tokens * widest_output(config),
             training=training_reserve(config),
-            load_copies=4 if quant_type in _QUANTIZED_BYTES else 2,
+            load_copies=2 if setup.settings.quant_type == "none" else 4,
             quantizable=matrices / weights,
             window=window,
-            full_share=1 - len(sliding) / config.num_hidden_layers,
+            full_fraction=1 - len(sliding) / config.num_hidden_layers,
         )
 
     @property
@@ -124,7 +125,7 @@ class BlockSize:
         loading = self.load_copies * min(blocks, self.loaded_together) * self.weights + _RACE_BYTES
         # A pass gathers one block's contexts, padded up to double. A step has an input, an output and a frame.
         serving = 3 * cache + self.working + self.training + 3 * CAPPED_QUEUED_BYTES + CAPPED_LENT_BYTES
-        full = min(blocks, math.ceil(blocks * self.full_share) + (self.full_share > 0))  # wherever the span lies
+        full = min(blocks, math.ceil(blocks * self.full_fraction) + (self.full_fraction > 0))  # wherever the span lies
         caches = full * cache + (blocks - full) * self.cache_token * sliding_tokens(cache_tokens, self.window)
         return blocks * self.stored + caches + max(loading, serving)
 
@@ -141,11 +142,11 @@ def room_on(device: torch.device, max_memory: int | None) -> int:
             if max_memory is None:
                 raise InvalidRequestError(f"{device} does not report its free memory. Give --max_memory") from None
             return max_memory
-    return int(_SHARE_OF_FREE * free) if max_memory is None else min(max_memory - own, free)
+    return int(_FRACTION_OF_FREE * free) if max_memory is None else min(max_memory - own, free)
 
 
 def _group_limits() -> Iterator[int]:
-    """A container or a service is shown the host's memory, but is killed at the limit of any cgroup that it is in."""
+    """The memory limit of each cgroup that this process is in. It sees the host's memory, but is killed at these."""
     groups = [Path()]
     with suppress(OSError):
         groups += [Path(line.split(":", 2)[2].lstrip("/")) for line in _OWN_GROUPS.read_text().splitlines()]
@@ -163,7 +164,13 @@ def fit(
     cache_tokens: int | None,
     most_tokens: int = USUAL_CACHE_TOKENS,
 ) -> tuple[int, int]:
-    """Fills in whichever of `blocks` and `cache_tokens` is None. The cache shrinks only when nothing else fits."""
+    """Fills in whichever of `blocks` and `cache_tokens` is None, and returns both.
+
+    Blocks give way before the cache does, unless a smaller cache lets the server hold all `most_blocks`, and so the
+    whole model, which then works with no other server.
+    """
+    if not blocks and size.peak(most_blocks, cache_tokens or LEAST_CACHE_TOKENS) <= room:
+        blocks = most_blocks
     counts = [blocks] if blocks else range(most_blocks, 0, -1)
     tokens = cache_tokens or most_tokens
     while not (count := next((count for count in counts if size.peak(count, tokens) <= room), 0)):

@@ -1,151 +1,111 @@
-"""A span: some of a model's blocks, with their cache."""
+"""A span: some of a model's blocks, their KV cache, and the runners that compute them."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
-from tepals.core.errors import InvalidRequestError
 from tepals.core.pages import pages_for, sliding_tokens
-from tepals.core.sanitize import one_line
-from tepals.model.attention.batch import PackedBatch, Segment
+from tepals.model.attention.batch import Segment
 from tepals.model.attention.pool import PagePool, SlidingPool
-from tepals.model.families.traits import Family, sliding_blocks
+from tepals.model.families.traits import sliding_blocks
 from tepals.model.lora.lora import Lora
-from tepals.model.runners.cuda_graph import GraphedStep, cuda_capture
-from tepals.model.runners.fused import FusedBlocks
-from tepals.model.runners.hf_cache import run_alone, run_uncached, state_bytes
-from tepals.model.runners.hf_paged import StockBlocks
-from tepals.model.runners.native import NativeStep
-from tepals.model.runners.tensor_parallel import ParallelBlocks
+from tepals.model.runners.runner import Runner
+from tepals.model.runners.select import select
+from tepals.model.settings import Setup, SpanSettings
 from tepals.model.sizing import BlockSize
 from tepals.model.states.codec import as_dtype
 from tepals.model.states.inputs import Inputs
 
-Stack = StockBlocks | FusedBlocks | ParallelBlocks
-_STACK_NAMES = {StockBlocks: "stock", FusedBlocks: "fused", ParallelBlocks: "parallel"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class SpanSettings:
-    blocks: Blocks
-    devices: tuple[torch.device, ...]  # several share each block
-    dtype: torch.dtype
-    cache_tokens: int
-    quant_type: str = "none"
-    tuned: bool = True
-
 
 class Span:
-    def __init__(
-        self, config: PreTrainedConfig, settings: SpanSettings, family: Family, stack: Stack, kernels: Counter[str]
-    ) -> None:
-        self.config, self.settings, self.family, self.stack, self.kernels = config, settings, family, stack, kernels
-        self.resize_cache(settings.cache_tokens)
+    def __init__(self, setup: Setup, stack: nn.Module, kernels: Counter[str] | None = None) -> None:
+        """`stack` holds the weights, as the runners arrange them. `kernels` counts its matrices, by kernel."""
+        self.setup = setup
+        self.stack = stack
+        self.kernels = Counter(kernels)
+        self.resize_cache(setup.settings.cache_tokens)
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return self.setup.config
+
+    @property
+    def settings(self) -> SpanSettings:
+        return self.setup.settings
+
+    @cached_property
+    def runners(self) -> list[Runner]:
+        """Quickest first. They may hold addresses, so they are made anew when the blocks or the cache change."""
+        return [runner(self.setup, self.stack, self.pools) for runner in select(self.setup).runners]
 
     @property
     def path(self) -> str:
-        """How it computes, in words."""
-        layers = f"{_STACK_NAMES[type(self.stack)]} layers on {' and '.join(sorted(self.kernels)) or 'plain'} kernels"
-        if self._captured is not None:
-            return f"{layers}, with {self._captured.name}"
-        return layers if self.family.cache == "paged" else f"{layers}, a session at a time"
+        """Its runners and kernels, in words."""
+        *quicker, last = (runner.name for runner in select(self.setup).runners)
+        return ", with ".join([f"{last} on {' and '.join(sorted(self.kernels)) or 'plain'} kernels", *quicker])
 
-    @property
-    def held(self) -> list[nn.ModuleDict]:
-        """Each device's blocks, by their numbers."""
-        return [part.held for part in self.stack.modules() if isinstance(part, StockBlocks | FusedBlocks)]
+    def run(self, segments: Sequence[Segment], blocks: Blocks) -> list[torch.Tensor]:
+        """One forward pass. Each segment goes to the quickest runner that accepts it, so an odd one slows no other.
+
+        Each output is on the CPU, in the dtype of its input.
+        """
+        outputs: dict[Segment, torch.Tensor] = {}
+        with torch.inference_mode():
+            for runner in self.runners:
+                if own := [segment for segment in segments if segment not in outputs and runner.accepts(segment)]:
+                    outputs.update(zip(own, runner.run(own, blocks), strict=True))
+        return [as_dtype(outputs[segment], segment.inputs.hidden.dtype) for segment in segments]
+
+    def run_uncached(self, inputs: Inputs, lora: Lora | None, blocks: Blocks) -> torch.Tensor:
+        """Runs whole sequences for training. The output stays on the span's device, in its dtype."""
+        return self.runners[-1].run_uncached(Segment(inputs, 0, [[]] * inputs.rows, lora=lora), blocks)
 
     @torch.inference_mode()
     def state_tokens(self) -> int | None:
-        """For a family that is not paged: the share of the cache that a row takes before it has any length."""
-        if self.family.cache == "paged" or not isinstance(self.stack, StockBlocks):
+        """If the cache is not paged: the tokens' worth of it that a row takes at once, as for a recurrent state."""
+        if (nbytes := self.runners[-1].state_bytes(self.settings.blocks)) is None:
             return None
-        blocks, dtype = self.settings.blocks, self.settings.dtype
-        held = state_bytes(self.stack, blocks, self.settings.devices[0], dtype)
-        return held // (len(blocks) * BlockSize.of(self.config, dtype).cache_token)
+        return nbytes // (len(self.settings.blocks) * BlockSize.of(self.setup).cache_token)
 
     def resize_cache(self, tokens: int) -> None:
         """Starts an empty cache. The first pass allocates it."""
-        self.settings = replace(self.settings, cache_tokens=tokens)
-        self._captured: NativeStep | GraphedStep | None = None
-        window, sliding = sliding_blocks(self.config)
-        sliding_pages = pages_for(sliding_tokens(tokens, window))
-        self.pools = [
-            PagePool(
-                pages_for(tokens),
-                device,
-                SlidingPool(PagePool(sliding_pages, device), window, sliding)
-                if window and self.family.cache == "paged"
-                else None,
-            )
-            for device in self.settings.devices
-        ]
-
-    def capture(self) -> None:
-        """Once the blocks and the cache are final: lets the passes that can do so skip the Python between blocks."""
-        if isinstance(stack := self.stack, FusedBlocks):
-            pool, dtype = self.pools[0], self.settings.dtype
-            if pool.device.type == "cuda" and pool.sliding is None and self.settings.quant_type != "int8":  # int8 syncs
-                self._captured = GraphedStep(stack, pool, dtype, cuda_capture(pool.device))
-            else:
-                self._captured = NativeStep.of(stack, pool, dtype)
+        self._forget_runners()
+        self.setup = replace(self.setup, settings=replace(self.settings, cache_tokens=tokens))
+        self.pools = [self._new_pool(tokens, device) for device in self.settings.devices]
 
     def absorb(self, other: "Span") -> None:
         """Takes the blocks of a span that was built the same way."""
+        self._forget_runners()
+        self.setup = replace(self.setup, fits_bfloat16=self.setup.fits_bfloat16 and other.setup.fits_bfloat16)
         self.kernels.update(other.kernels)
-        for own, theirs in zip(self.held, other.held, strict=True):
+        for own, theirs in zip(blocks_in(self.stack), blocks_in(other.stack), strict=True):
             own.update(dict(theirs.items()))
 
     def keep_only(self, blocks: Collection[int]) -> None:
         """Frees the cache, and every other block."""
+        self._forget_runners()
         self.pools.clear()
-        self._captured = None
-        for held in self.held:
+        for held in blocks_in(self.stack):
             for name in set(held) - set(map(str, blocks)):
                 del held[name]
 
-    def run(self, segments: Sequence[Segment], blocks: Blocks) -> list[torch.Tensor]:
-        """One pass. Each output is on the CPU, in the dtype of its input."""
-        with torch.inference_mode():
-            outputs = self._captured.run(segments, blocks) if self._captured else None
-            outputs = outputs or self._run_uncaptured(segments, blocks)
-        return [
-            as_dtype(output, segment.inputs.hidden.dtype) for segment, output in zip(segments, outputs, strict=True)
-        ]
+    def _forget_runners(self) -> None:
+        vars(self).pop("runners", None)
 
-    def _run_uncaptured(self, segments: Sequence[Segment], blocks: Blocks) -> list[torch.Tensor]:
-        if self.family.cache != "paged" and isinstance(self.stack, StockBlocks):
-            how = blocks, self.settings.devices[0], self.settings.dtype, self.family.cache == "stepwise"
-            return [run_alone(self.stack, segment, *how).cpu() for segment in segments]
-        return self._run_packed(segments, blocks, cached=True)
-
-    def run_uncached(self, inputs: Inputs, lora: Lora | None, blocks: Blocks) -> torch.Tensor:
-        """Whole sequences, under the caller's autograd mode. The output stays on the span's device, in its dtype."""
-        segment = Segment(inputs, 0, [], lora=lora)
-        if self.family.cache != "paged" and isinstance(self.stack, StockBlocks):
-            return run_uncached(self.stack, segment, blocks, self.settings.devices[0], self.settings.dtype)
-        return self._run_packed([segment], blocks, cached=False)[0]
-
-    def _run_packed(self, segments: Sequence[Segment], blocks: Blocks, cached: bool) -> list[torch.Tensor]:
-        shards = range(len(self.pools))
-        batches = [PackedBatch(segments, self.pools, shard, self.settings.dtype, cached) for shard in shards]
-        hidden = self.stack(*batches, blocks=blocks)
-        return batches[0].unpack(hidden.cpu() if cached else hidden)
+    def _new_pool(self, tokens: int, device: torch.device) -> PagePool:
+        window, blocks = sliding_blocks(self.config)
+        if not window or self.setup.family.cache != "paged":
+            return PagePool(pages_for(tokens), device)
+        sliding = SlidingPool(PagePool(pages_for(sliding_tokens(tokens, window)), device, window), blocks)
+        return PagePool(pages_for(tokens), device, sliding=sliding)
 
 
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InvalidRequestError(
-            f"The device {name!r} cannot be used ({one_line(str(error), 120)}). Try --device cpu"
-        ) from None
-    return device
+def blocks_in(stack: nn.Module) -> list[nn.ModuleDict]:
+    """Each device's blocks, by their numbers. Every runner keeps them in a module's `held`."""
+    return [held for part in stack.modules() if isinstance(held := part._modules.get("held"), nn.ModuleDict)]

@@ -29,7 +29,7 @@ def used_on(devices: Iterable[torch.device]) -> int:
 
 
 def warm_up(span: Span, tokens: int) -> int:
-    """Runs a pass of `tokens`, and returns the most that `used_on` reached. A CPU keeps no such record of its own."""
+    """Runs a pass of `tokens`, and returns the peak of `used_on`. It samples, as torch tracks no peak on a CPU."""
     devices, tokens = span.settings.devices, min(tokens, span.config.max_position_embeddings)
     readings, done = [used_on(devices)], threading.Event()
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from tepals.core.errors import TepalsError
+from tepals.model.settings import resolve_device
 from tepals.model.sizing import room_on
-from tepals.model.span import resolve_device
 from tepals.model.versions import untested_libraries
 from tepals.net.node import Node, NodeConfig
 

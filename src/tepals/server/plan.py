@@ -1,7 +1,6 @@
 """Turns a volunteer's flags into a span's settings, and finds what mistakes it can before anything is downloaded."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,9 +16,11 @@ from tepals.model.families.verify import family_of
 from tepals.model.linear.quantized import bitsandbytes
 from tepals.model.loading import load_span
 from tepals.model.lora.lora import Lora
+from tepals.model.runners.select import select
 from tepals.model.runners.tensor_parallel import check_splittable
-from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, fit, room_on, widest_output
-from tepals.model.span import Span, SpanSettings, resolve_device
+from tepals.model.settings import Setup, SpanSettings, resolve_device
+from tepals.model.sizing import LEAST_CACHE_TOKENS, USUAL_CACHE_TOKENS, BlockSize, fit, room_on, widest_output
+from tepals.model.span import Span
 from tepals.model.warm_up import used_on, warm_up
 from tepals.server.adapters import read_hosted
 from tepals.server.config import ServerConfig
@@ -42,78 +43,95 @@ class Plan:
 def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
     devices = tuple(map(resolve_device, config.tensor_parallel_devices or [config.device]))
     model, family = checkpoint.config(), family_of(checkpoint)
-    if len(devices) > 1:
-        check_splittable(model, family, len(devices))
+    _check_flags(checkpoint, config, len(devices))
+    whole = Blocks(0, model.num_hidden_layers)
+    count = _wanted_blocks(config, whole, checkpoint.name)
+    adapters = read_hosted(config.adapters, checkpoint)
+    pass_tokens = min(MAX_DECODE_ROWS + config.prefill_tokens, config.max_batch_size or 1 << 30)
+    if config.max_chunk_size_bytes:
+        pass_tokens = min(pass_tokens, max(1, config.max_chunk_size_bytes // widest_output(model)))
+    settings = SpanSettings(
+        blocks=config.block_indices or Blocks(0, count or len(whole)),
+        devices=devices,
+        quant_type=config.quant_type,
+        dtype=resolve_dtype(config.torch_dtype, model),
+        cache_tokens=config.attn_cache_tokens or USUAL_CACHE_TOKENS,
+        tuned=config.kernels == "auto",
+    )
+    setup = Setup.of(model, family, settings)
+
+    def measure_room() -> int:
+        return len(set(devices)) * min(room_on(device, config.max_memory) for device in devices)
+
+    room = measure_room() if count is None or config.max_memory is not None else None
+    if config.torch_dtype == "auto" and setup.device.type == "cpu":
+        # float32 is exact, and no slower on a CPU. It is taken where it costs nothing, or gets a quicker runner.
+        exact = replace(setup, settings=replace(settings, dtype=torch.float32))
+        size, free = BlockSize.of(exact, pass_tokens), measure_room()
+        is_quicker = select(exact).quickest is not select(setup).quickest
+        if size.peak(len(settings.blocks), settings.cache_tokens) <= free:
+            setup = exact
+        elif is_quicker and size.peak(count or 1, config.attn_cache_tokens or LEAST_CACHE_TOKENS) <= free:
+            setup, room = exact, free
+    settings, size = setup.settings, BlockSize.of(setup, pass_tokens)
+    if config.quant_type != "none" and size.quantizable < _NEARLY_ALL:
+        logger.warning(
+            "Only %.0f%% of a block is quantised: fused experts stay in %s, and are counted so",
+            *(100 * size.quantizable, settings.dtype),
+        )
+    if room is not None:
+        # Blocks give way only to the cache that one session can use. What they then leave goes to the cache too.
+        usual = max(LEAST_CACHE_TOKENS, min(USUAL_CACHE_TOKENS, model.max_position_embeddings))
+        count, cache_tokens = fit(size, room, len(whole), count, config.attn_cache_tokens, usual)
+        settings = replace(settings, blocks=config.block_indices or Blocks(0, count), cache_tokens=cache_tokens)
+        logger.info("Taking %d blocks, with room for %d MiB", count, room >> 20)
+    return Plan(model=model, settings=settings, pass_tokens=pass_tokens, adapters=adapters, room=room)
+
+
+def load_first_span(checkpoint: Checkpoint, config: ServerConfig, plan: Plan, blocks: Blocks) -> Span:
+    """Loads the span, and logs why any quicker runner was passed over."""
+    settings = replace(plan.settings, blocks=blocks)
+    if plan.room is None or config.attn_cache_tokens:
+        span = load_span(checkpoint, settings)
+    else:
+        span = _load_and_fill_room(checkpoint, settings, plan.pass_tokens, plan.room)
+    for name, obstacle in select(span.setup).passed_over.items():
+        logger.info("Not using %s: %s", name, obstacle)
+    return span
+
+
+def _load_and_fill_room(checkpoint: Checkpoint, settings: SpanSettings, pass_tokens: int, room: int) -> Span:
+    """Gives the KV cache what the blocks and a full pass are measured to leave. The plan could only estimate them."""
+    count, before = len(settings.blocks), used_on(settings.devices)
+    span = load_span(checkpoint, replace(settings, cache_tokens=pass_tokens))
+    loaded = used_on(settings.devices)
+    stored, working = max(0, loaded - before) // count, warm_up(span, pass_tokens) - loaded
+    size = replace(BlockSize.of(span.setup), stored=stored, working=working)
+    most = max(USUAL_CACHE_TOKENS, min(span.config.max_position_embeddings, _MOST_CACHE_TOKENS))
+    span.resize_cache(fit(size, room, count, count, None, most)[1])
+    warm_up(span, 1)  # allocates the cache now, so that a lack of room is not found by a session
+    logger.info(
+        "The blocks take %d MiB and a full pass %d more, which leaves a cache of %d tokens",
+        *(stored * count >> 20, working >> 20, span.settings.cache_tokens),
+    )
+    return span
+
+
+def _check_flags(checkpoint: Checkpoint, config: ServerConfig, devices: int) -> None:
+    model = checkpoint.config()
+    if devices > 1:
+        check_splittable(model, family_of(checkpoint), devices)
     check_libraries(model)
-    if stays_quantized(model) and (config.quant_type != "none" or len(devices) > 1):
+    if stays_quantized(model) and (config.quant_type != "none" or devices > 1):
         raise InvalidRequestError(
             f"{checkpoint.name} is quantised already. Drop --quant_type and --tensor_parallel_devices"
         )
     if config.quant_type != "none":
         bitsandbytes()
-    count = _wanted_blocks(config, Blocks(0, model.num_hidden_layers), checkpoint.name)
-    adapters = read_hosted(config.adapters, checkpoint)
-    pass_tokens = min(MAX_DECODE_ROWS + config.prefill_tokens, config.max_batch_size or 1 << 30)
-    if config.max_chunk_size_bytes:
-        pass_tokens = min(pass_tokens, max(1, config.max_chunk_size_bytes // widest_output(model)))
-
-    def measure_room() -> int:
-        return len(set(devices)) * min(room_on(device, config.max_memory) for device in devices)
-
-    def size_in(dtype: torch.dtype) -> BlockSize:
-        return BlockSize.of(model, dtype, config.quant_type, pass_tokens)
-
-    dtype, cache_tokens = resolve_dtype(config.torch_dtype, model), config.attn_cache_tokens or USUAL_CACHE_TOKENS
-    if config.torch_dtype == "auto" and devices[0].type == "cpu":
-        # float32 is exact, and no slower on a CPU, so it is taken where it costs neither blocks nor cache.
-        with suppress(InvalidRequestError):
-            fit(size_in(torch.float32), measure_room(), 0, count or model.num_hidden_layers, cache_tokens)
-            dtype = torch.float32
-    if config.quant_type != "none" and (share := size_in(dtype).quantizable) < _NEARLY_ALL:
-        logger.warning(
-            "Only %.0f%% of a block is quantised: fused experts stay in %s, and are counted so", 100 * share, dtype
-        )
-    room = None
-    if count is None or config.max_memory is not None:
-        room = measure_room()
-        count, cache_tokens = fit(size_in(dtype), room, model.num_hidden_layers, count, config.attn_cache_tokens)
-        logger.info("Taking %d blocks, with room for %d MiB", count, room >> 20)
-    settings = SpanSettings(
-        blocks=config.block_indices or Blocks(0, count),
-        devices=devices,
-        quant_type=config.quant_type,
-        dtype=dtype,
-        cache_tokens=cache_tokens,
-        tuned=config.kernels == "auto",
-    )
-    return Plan(model=model, settings=settings, pass_tokens=pass_tokens, adapters=adapters, room=room)
-
-
-def load_first_span(checkpoint: Checkpoint, config: ServerConfig, plan: Plan, blocks: Blocks) -> Span:
-    """The number of blocks had to be estimated. The cache gets what they, and a full pass, are measured to leave."""
-    settings = replace(plan.settings, blocks=blocks)
-    if plan.room is None or config.attn_cache_tokens:
-        return load_span(checkpoint, settings)
-    before = used_on(settings.devices)
-    span = load_span(checkpoint, replace(settings, cache_tokens=plan.pass_tokens))
-    loaded = used_on(settings.devices)
-    size = replace(
-        BlockSize.of(plan.model, settings.dtype, settings.quant_type),
-        stored=max(0, loaded - before) // len(blocks),
-        working=warm_up(span, plan.pass_tokens) - loaded,
-    )
-    most = max(USUAL_CACHE_TOKENS, min(plan.model.max_position_embeddings, _MOST_CACHE_TOKENS))
-    span.resize_cache(fit(size, plan.room, 0, len(blocks), None, most)[1])
-    span.capture()
-    warm_up(span, 1)  # allocates the cache now, so that a lack of room is not found by a session
-    logger.info(
-        "The blocks take %d MiB and a full pass %d more, which leaves a cache of %d tokens",
-        *(size.stored * len(blocks) >> 20, size.working >> 20, span.settings.cache_tokens),
-    )
-    return span
 
 
 def _wanted_blocks(config: ServerConfig, whole: Blocks, name: str) -> int | None:
+    """How many blocks the flags ask for, if they do."""
     count = len(config.block_indices) if config.block_indices else config.num_blocks
     if config.num_blocks not in (None, count):
         raise InvalidRequestError(f"--block_indices has {count} blocks, and --num_blocks differs. Give only one")

@@ -23,7 +23,8 @@ from tepals.core.sanitize import one_line
 from tepals.core.scheduler import Scheduler, SlidingWindow
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
-from tepals.model.span import Span, SpanSettings
+from tepals.model.settings import SpanSettings
+from tepals.model.span import Span
 from tepals.model.versions import untested_libraries
 from tepals.net.dialer import Dialer
 from tepals.net.node import Node, NodeConfig
@@ -172,7 +173,7 @@ class Server:
             pool = span.pools[0]
             self._scheduler.allocator = PageAllocator(pool.pages)
             if sliding := pool.sliding:
-                self._scheduler.sliding_window = SlidingWindow(sliding.window, PageAllocator(sliding.pool.pages))
+                self._scheduler.sliding_window = SlidingWindow(sliding.pool.window, PageAllocator(sliding.pool.pages))
         else:
             span = await self._compute.run(lambda: load_span(self._checkpoint, settings, previous))
         self._scheduler.state_tokens = await self._compute.run(span.state_tokens)

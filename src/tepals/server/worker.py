@@ -103,7 +103,7 @@ class Worker:
 
     async def _run_pass(self, batch: Mapping[StepJob, Segment]) -> None:
         """Runs a batch, and records its outputs. If it raises, only the job that caused that fails."""
-        if len(batch) > 1 and self._span.family.cache != "paged":
+        if len(batch) > 1 and not self._span.runners[-1].batches:
             await self._run_apart(batch)
             return
         session = next(iter(batch)).session

@@ -46,7 +46,9 @@ def test_a_family_is_exact_on_its_path(split, family):
     assert_splits_exactly(remote, local)
     assert remote.config.pads and remote.transformer.ln_f.weight is not None and len(remote.transformer.h) == 6
     for server in servers:
-        assert ("a session at a time" in server.log) == (family in UNPAGED.split()) and "WARNING" not in server.log
+        assert ("as per-session stock layers" in server.log) == (family in UNPAGED.split())
+        assert ("Not using stock layers" in server.log) == (family in UNPAGED.split())
+        assert "WARNING" not in server.log
     assert_same_gradients(remote, local, words(2, 12), left_padded(2, 12, 4))
     attention = r"(?!.*vision).*\.\d+\.(self_attn|self_attention|linear_attn)\.\w*(proj|dense|value)\w*"
     adapted = share_lora(remote, local, target_modules=attention)

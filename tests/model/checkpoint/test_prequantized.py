@@ -12,6 +12,7 @@ from tepals.core.errors import CheckpointError
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.prequantized import expand_float8
 from tepals.model.linear.quantized import bitsandbytes
+from tepals.model.settings import Setup
 from tepals.model.sizing import BlockSize
 from tests.models import assert_close, llama_config, save_random, tokens
 from tests.training import assert_near, gradients
@@ -77,7 +78,7 @@ def int8(folder):
 def test_a_bitsandbytes_checkpoint_is_sized_as_it_is_kept(tmp_path, make):
     checkpoint = Checkpoint(make(tmp_path))
     files = sum(tensor.nbytes for tensor in checkpoint.tensors(lambda name: ".layers.0." in name).values())
-    assert 0.9 < BlockSize.of(checkpoint.config(), torch.float32).stored / files < 1.1
+    assert 0.9 < BlockSize.of(Setup.nominal(checkpoint.config(), torch.float32)).stored / files < 1.1
 
 
 @pytest.mark.parametrize("make", [fp8, mxfp4, nf4, int8])

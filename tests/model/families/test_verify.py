@@ -10,17 +10,22 @@ from transformers import CONFIG_MAPPING
 
 from tepals.core.errors import CheckpointError
 from tepals.model import span as span_module
-from tepals.model.attention import sdpa
+from tepals.model.attention import hf_adapter, sdpa
 from tepals.model.families.introspect import as_language_model
 from tepals.model.families.traits import Family
 from tepals.model.families.verify import examine
 from tepals.model.runners import hf_cache
+from tepals.model.settings import Setup
 from tepals.model.sizing import BlockSize
 from tests.hub import Hub, use_hub
 
 
 def config_of(family, **changes):
     return as_language_model(CONFIG_MAPPING[family](**{"num_hidden_layers": 4} | changes))
+
+
+def size_of(config):
+    return BlockSize.of(Setup.nominal(config, torch.bfloat16))
 
 
 @pytest.mark.parametrize(
@@ -32,7 +37,7 @@ def config_of(family, **changes):
             "_weights",
             lambda scores, mask, _: (scores + (0 if mask is None else mask)).softmax(-1).nan_to_num(),
         ),
-        ("gpt_oss", sdpa, "Scoring", lambda scale, *_, made=sdpa.Scoring: made(scale)),
+        ("gpt_oss", hf_adapter, "Scoring", lambda scale, *_, made=sdpa.Scoring: made(scale)),
         ("mistral", span_module, "sliding_blocks", lambda _: (0, frozenset())),
     ],
     ids=["no cap", "no sinks", "no window"],
@@ -69,11 +74,9 @@ def test_settings_that_spoil_a_family_are_named_and_yarn_stretches_its_limit():
 
 
 def test_sliding_blocks_and_latent_caches_are_sized_as_they_are_kept():
-    sliding, full = (
-        BlockSize.of(config_of("mistral", sliding_window=window), torch.bfloat16) for window in (4096, None)
-    )
+    sliding, full = (size_of(config_of("mistral", sliding_window=window)) for window in (4096, None))
     assert full.peak(4, 1 << 17) - sliding.peak(4, 1 << 17) == 4 * (131072 - 32768) * full.cache_token
-    assert BlockSize.of(config_of("deepseek_v3"), torch.bfloat16).cache_token == 2 * (512 + 64)
+    assert size_of(config_of("deepseek_v3")).cache_token == 2 * (512 + 64)
 
 
 def test_check_reports_on_a_hub_model_without_its_weights(swarm, tmp_path):
@@ -91,5 +94,7 @@ def test_check_reports_on_a_hub_model_without_its_weights(swarm, tmp_path):
 
     code, report = check("unlisted", {"model_type": "stablelm", "num_hidden_layers": 4, "dtype": "bfloat16"})
     assert code == 0 and re.search(r"Verdict +exact\nPath +plain.*A block +151\.3 MiB in bfloat16", report, re.S)
+    assert re.search(r"Runner +per-session stock layers, on this machine's", report)
+    assert "Not using  fused layers: only blocks of Llama's layout are fused, and these are stablelm's" in report
     code, report = check("refused", {"model_type": "llama", "quantization_config": {"quant_method": "awq"}})
     assert code == 1 and "(llama) cannot be served: its weights were quantised with awq" in report.splitlines()[-1]

@@ -73,6 +73,13 @@ def test_the_fastest_kernel_that_is_right_wins_and_is_remembered(slow_plain, mon
     assert autotune.tune(layers(), "another model", {1: 1.0}, rivals) == {"plain": 2}
 
 
+def test_a_kernel_that_has_become_available_is_raced_though_a_winner_is_remembered(slow_plain, monkeypatch):
+    with monkeypatch.context() as before:
+        before.setattr(Transposed, "is_available", lambda _: False)
+        assert autotune.tune(layers(), "m", {1: 1.0}, [Kernel, Transposed]) == {"plain": 2}
+    assert autotune.tune(layers(), "m", {1: 1.0}, [Kernel, Transposed]) == {"transposed": 2}
+
+
 @needs_fbgemm
 def test_16_bit_packing_is_used_only_where_it_loses_nothing(slow_plain):
     assert autotune.tune(layers(torch.float32), "float32", {1: 1.0}, [Kernel, Packed16]) == {"plain": 2}

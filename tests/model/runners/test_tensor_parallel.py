@@ -6,8 +6,8 @@ from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.linear import autotune
 from tepals.model.loading import load_span
+from tepals.model.settings import SpanSettings
 from tepals.model.sizing import BlockSize
-from tepals.model.span import SpanSettings
 from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, save_random, states, tokens
 
@@ -17,7 +17,7 @@ def test_two_cpu_shards_serve_exactly(swarm, llama, local):
     remote, options = swarm.client(llama), exactly(12, num_beams=2, attention_mask=torch.tensor([[0, 1, 1], [1, 1, 1]]))
     assert_close(remote(tokens(2, 70)).logits, local(tokens(2, 70)).logits)
     assert_same(remote.generate(tokens(2, 3), **options), local.generate(tokens(2, 3), **options))
-    assert "parallel layers" in server.log and "Warning" not in server.log and "WARNING" not in server.log
+    assert "as parallel layers" in server.log and "Warning" not in server.log and "WARNING" not in server.log
 
 
 def test_each_shard_caches_only_its_own_heads_and_one_that_fails_hangs_no_other(tmp_path, monkeypatch):

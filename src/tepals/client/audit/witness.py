@@ -23,7 +23,7 @@ from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.loading import load_span
 from tepals.model.lora.lora import Lora
-from tepals.model.span import SpanSettings
+from tepals.model.settings import SpanSettings
 
 _RETRIES = 3
 

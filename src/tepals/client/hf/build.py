@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from tepals.client.hf.forward import RemoteDecoder
 from tepals.client.hf.generation import RemoteGeneration, keeping_the_session
 from tepals.client.session.sequential import RemoteSequential
-from tepals.model.attention.sdpa import PACKED_ATTENTION
+from tepals.model.attention.hf_adapter import PACKED_ATTENTION
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import load_pruned
 from tepals.model.families.introspect import find_layers, labels_of, parent_of

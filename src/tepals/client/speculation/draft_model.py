@@ -1,7 +1,6 @@
-"""A small local model that guesses the next tokens. It can change no output, so nothing here needs to be exact."""
+"""A small local model that drafts the next tokens. It can change no output, so nothing here needs to be exact."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -16,20 +15,23 @@ from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import load_pruned
 from tepals.model.families.introspect import language_model_class
-from tepals.model.families.traits import Family, is_fusable
+from tepals.model.families.traits import Family
 from tepals.model.linear.autotune import HEAD_WORKLOAD, linear_places, tune
-from tepals.model.runners.fused import FusedBlocks
-from tepals.model.span import Span, SpanSettings
+from tepals.model.loading import tuned_span
+from tepals.model.runners.fused import Fused, FusedBlocks
+from tepals.model.settings import Setup, SpanSettings
+from tepals.model.span import Span
 from tepals.model.states.inputs import Inputs
 
 MAX_TOKENS = 16384  # of a text that it drafts for
 
 
 class _Stock:
-    """Any model, as it is."""
+    """Runs any model as it is, with one KV cache."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._cache = model, DynamicCache()
+        self._model = model
+        self._cache = DynamicCache()
 
     def fresh(self) -> "_Stock":
         return _Stock(self._model)
@@ -44,112 +46,110 @@ class _Stock:
 
 
 class _Tuned:
-    """A copy of a model with Llama's layout, on the kernels that servers use."""
+    """Runs a copy of a model on the runners and kernels that servers use, with one KV cache."""
 
-    def __init__(self, span: Span, embed: nn.Module, finish: nn.Module) -> None:
-        self._span, self._embed, self._finish = span, embed, finish
-        span.capture()
+    def __init__(self, span: Span, embed: nn.Module, head: nn.Module) -> None:
+        self._span = span
+        self._embed = embed
+        self._head = head
 
     @classmethod
-    def of(cls, model: Any) -> Self:
-        decoder, config = model.base_model, model.config
-        stack, finish = FusedBlocks(decoder.rotary_emb, decoder.layers), nn.Sequential(decoder.norm, model.lm_head)
-        for part in stack, finish:
-            tune(part, f"draft {config.model_type} {config.name_or_path}", HEAD_WORKLOAD)
-        settings = SpanSettings(
-            blocks=Blocks(0, len(stack.held)),
-            devices=(model.device,),
-            dtype=model.dtype,
-            cache_tokens=min(MAX_TOKENS, config.max_position_embeddings),
-        )
-        family = Family(cache="paged", pads=True, results=0)
-        return cls(Span(config, settings, family, stack, Counter()), decoder.embed_tokens, finish)
+    def of(cls, model: Any, limit: int) -> Self | None:
+        """None unless the model is on the CPU, can be fused, and has no adapter or quantised matrix."""
+        config, decoder = model.config, model.base_model
+        blocks = Blocks(0, config.get_text_config(decoder=True).num_hidden_layers)
+        settings = SpanSettings(blocks=blocks, devices=(model.device,), dtype=model.dtype, cache_tokens=limit)
+        setup = Setup.of(config, Family(cache="paged", pads=True, results=0), settings)
+        has_adapter = any("lora" in type(part).__module__ for part in model.modules())
+        has_only_its_matrices = sum(1 for _ in linear_places(model)) == 7 * len(blocks) + 1
+        if model.device.type != "cpu" or Fused.obstacle(setup) or has_adapter or not has_only_its_matrices:
+            return None
+        model_id = f"draft {config.model_type} {config.name_or_path}"
+        tune(head := nn.Sequential(decoder.norm, model.lm_head), model_id, HEAD_WORKLOAD)
+        span = tuned_span(setup, FusedBlocks(decoder.rotary_emb, decoder.layers), model_id)
+        return cls(span, decoder.embed_tokens, head)
 
     def fresh(self) -> "_Tuned":
-        span = self._span
-        return _Tuned(Span(span.config, span.settings, span.family, span.stack, Counter()), self._embed, self._finish)
+        return _Tuned(Span(self._span.setup, self._span.stack), self._embed, self._head)
 
     def logits(self, tokens: Sequence[int], position: int) -> torch.Tensor:
         table = [list(range(pages_for(position + len(tokens))))]
         segment = Segment(Inputs(self._embed(torch.tensor([tokens]))), position, table)
-        return torch.as_tensor(self._finish(self._span.run([segment], self._span.settings.blocks)[0][0, -1:]))[0]
+        (hidden,) = self._span.run([segment], self._span.settings.blocks)
+        return torch.as_tensor(self._head(hidden[0, -1:]))[0]
 
 
-class Draft:
-    """A drafter's reading of one text."""
+class DraftContext:
+    """The draft model's KV cache for one text, and the tokens that it holds."""
 
-    def __init__(self, drafter: "DraftModel", runner: _Stock | _Tuned) -> None:
-        self._drafter, self._runner, self._read = drafter, runner, list[int]()
+    def __init__(self, model: "DraftModel", engine: _Stock | _Tuned) -> None:
+        self._model = model
+        self._engine = engine
+        self._read: list[int] = []
 
     def unread(self, text: Sequence[int]) -> int:
-        """How many tokens it would have to read. The last one is always among them."""
+        """Rewinds to what it has in common with `text`. Returns how many tokens are left, which is at least one."""
         if self._read != text[: len(self._read)]:
-            del self._read[next((n for n, (a, b) in enumerate(zip(self._read, text)) if a != b), len(text)) :]  # noqa: B905
+            pairs = enumerate(zip(self._read, text, strict=False))
+            del self._read[next((nth for nth, (old, new) in pairs if old != new), len(text)) :]
         del self._read[len(text) - 1 :]
         return len(text) - len(self._read)
 
     @torch.inference_mode()
     def read(self, text: Sequence[int]) -> torch.Tensor:
-        """The logits of the token that follows."""
-        new, began = text[len(text) - self.unread(text) :], time.perf_counter()
-        logits = self._runner.logits([min(token, self._drafter.vocabulary - 1) for token in new], len(self._read))
+        """Feeds what is new in `text`, and returns the logits of the token that follows."""
+        new = text[len(text) - self.unread(text) :]
+        began = time.perf_counter()
+        logits = self._engine.logits([min(token, self._model.vocabulary - 1) for token in new], len(self._read))
         self._read += new
         if len(new) == 1:
-            self._drafter.note_seconds(time.perf_counter() - began)
+            self._model.note_seconds(time.perf_counter() - began)
         return logits
 
 
 class DraftModel:
-    def __init__(self, runner: _Stock | _Tuned, vocabulary: int, limit: int) -> None:
-        self._runner, self.vocabulary, self.limit = runner, vocabulary, limit
+    def __init__(self, engine: _Stock | _Tuned, vocabulary: int, limit: int) -> None:
+        self.vocabulary = vocabulary
+        self.limit = limit  # the longest text
         self.seconds = 0.0  # for one token
-        self._spare: list[Draft] = []
+        self._engine = engine
+        self._spare: list[DraftContext] = []
 
     @classmethod
     @torch.no_grad()
     def of(cls, model: Any) -> Self:
-        """The model itself is left as it is."""
+        """Wraps a transformers model, which is left as it is."""
         if not isinstance(model, PreTrainedModel) or not model.can_generate() or hasattr(model, "remote_blocks"):
             raise InvalidRequestError(f"A draft model must be a local language model, not {type(model).__name__}")
-        config, given = model.config.get_text_config(decoder=True), list(model.modules())
-        matrices = sum(1 for _ in linear_places(model))
-        is_plain = matrices == 7 * config.num_hidden_layers + 1 and not any(
-            "lora" in type(each).__module__ for each in given
-        )
-        runner = (
-            _Tuned.of(model) if is_fusable(model.config) and is_plain and model.device.type == "cpu" else _Stock(model)
-        )
-        drafter = cls(
-            runner, config.vocab_size, min(MAX_TOKENS, getattr(config, "max_position_embeddings", MAX_TOKENS))
-        )
-        draft = drafter.begin()
+        config = model.config.get_text_config(decoder=True)
+        limit = min(MAX_TOKENS, getattr(config, "max_position_embeddings", MAX_TOKENS))
+        drafter = cls(_Tuned.of(model, limit) or _Stock(model), config.vocab_size, limit)
+        context = drafter.begin()
         try:
             for text in [0], [0, 1], [0, 2], [0, 2, 1]:
-                draft.read(text)
+                context.read(text)
         except (RuntimeError, AttributeError, TypeError, ValueError, IndexError) as error:
             raise InvalidRequestError(
                 f"{config.model_type} cannot draft, as its cache cannot go back ({error})"
             ) from None
-        drafter.end(draft)
+        drafter.end(context)
         return drafter
 
-    def begin(self) -> Draft:
-        """The latest one is used again, since the next text often continues it."""
+    def begin(self) -> DraftContext:
+        """A context for a generation. The latest is used again, since the next text often continues it."""
         try:
             return self._spare.pop()
         except IndexError:
-            return Draft(self, self._runner.fresh())
+            return DraftContext(self, self._engine.fresh())
 
-    def end(self, draft: Draft) -> None:
-        self._spare[:] = [draft]
+    def end(self, context: DraftContext) -> None:
+        self._spare[:] = [context]
 
     def note_seconds(self, seconds: float) -> None:
-        """It drops at once and rises slowly, so that one slow moment does not stop the drafting for good."""
+        """Updates `seconds`, which drops at once and rises slowly, lest one slow moment stop the drafting for good."""
         self.seconds = min(seconds, 0.9 * self.seconds + 0.1 * seconds if self.seconds else seconds)
 
 
 def load_draft_model(checkpoint: Checkpoint) -> DraftModel:
     config = checkpoint.config()
-    return DraftModel.of(
-        load_pruned(language_model_class(config), checkpoint, config, torch.float32, lambda block: True)
-    )
+    return DraftModel.of(load_pruned(language_model_class(config), checkpoint, config, torch.float32, lambda _: True))

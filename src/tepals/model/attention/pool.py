@@ -1,4 +1,4 @@
-"""The paged KV cache of one span."""
+"""The memory of a span's paged KV cache. `core/pages.py` keeps track of who holds which page."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -10,10 +10,9 @@ from tepals.core.limits import PAGE_TOKENS
 
 
 class SlidingPool(NamedTuple):
-    """The smaller pool of the blocks that see only a window."""
+    """The blocks with a sliding window, and the smaller pool that they use."""
 
     pool: "PagePool"
-    window: int
     blocks: Collection[int]
 
 
@@ -24,18 +23,22 @@ class PagePool:
     used therefore cost nothing.
     """
 
-    def __init__(self, pages: int, device: torch.device, sliding: SlidingPool | None = None) -> None:
-        self.pages, self.device, self.sliding = pages, device, sliding
+    def __init__(self, pages: int, device: torch.device, window: int = 0, sliding: SlidingPool | None = None) -> None:
+        self.pages = pages
+        self.device = device
+        self.window = window  # how many tokens back its blocks see. 0 is all
+        self.sliding = sliding
         self.attended = torch.ones(pages * PAGE_TOKENS, dtype=torch.bool, device=device)  # False for padding
         self.blocks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each [slots, heads, head size]
 
     def of_block(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The block's storage. The first states that it is shown give the shape, so no family needs a formula."""
+        """The block's keys and values. They are allocated like the first given, so no family needs a formula."""
         if block not in self.blocks:
             self.blocks[block] = self._allocate(keys), self._allocate(values)
         return self.blocks[block]
 
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        """Carries out copy-on-write, in every block. Each copy is (from, to)."""
         if copies:
             sources, targets = torch.tensor(copies).to(self.device).unbind(1)
             for tensor in [self.attended, *(tensor for pair in self.blocks.values() for tensor in pair)]:

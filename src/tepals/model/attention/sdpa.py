@@ -1,19 +1,18 @@
-"""Attention over a packed pass, and the door through which transformers' layers reach it."""
+"""Attention by torch's `scaled_dot_product_attention`, which needs each row's context gathered into one tensor."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
-PACKED_ATTENTION = "tepals_packed"
+from tepals.core.limits import PAGE_TOKENS
+from tepals.core.pages import pages_for
+from tepals.model.attention.backend import AttentionBackend, Row, Scoring
+from tepals.model.attention.pool import PagePool
 
-_BATCH = ContextVar[Any]("tepals_packed_batch")  # not every family hands keyword arguments down to its attention
-_HARMLESS = {"position_ids", "use_cache", "cache", "position_embeddings", "output_attentions", "output_hidden_states"}
+_SHORT_CONTEXT = 64  # contexts up to this long attend together; longer ones, with those within a factor of two
 
 
 class Group(NamedTuple):
@@ -25,29 +24,77 @@ class Group(NamedTuple):
     mask: torch.Tensor | None
 
 
-class Scoring(NamedTuple):
-    scale: float | None
-    softcap: float | None = None
-    sinks: torch.Tensor | None = None  # for each head, a score that takes its share of the attention and gives nothing
+def shape_class(length: int, end: int) -> tuple[int, int]:
+    """Neighbouring rows of one class are padded to one context, and attend in one call."""
+    return length, ((end - 1) // _SHORT_CONTEXT).bit_length()
+
+
+class SdpaAttention(AttentionBackend):
+    def __init__(self, rows: Sequence[Row], attended: torch.Tensor | None, pool: PagePool, dtype: torch.dtype) -> None:
+        self._pool = pool
+        self._writes = torch.tensor([slot for row in rows for slot in row.new_slots]).to(pool.device)
+        attended = torch.ones(len(self._writes), dtype=torch.bool) if attended is None else attended
+        pool.attended.index_copy_(0, self._writes, attended.to(pool.device))
+        classes = [list(alike) for _, alike in itertools.groupby(rows, lambda row: shape_class(row.length, row.end))]
+        self._reads = _in_place(rows) or torch.cat([_context_slots(alike) for alike in classes]).to(pool.device)
+        self._groups = [self._group(alike, dtype) for alike in classes]
+
+    def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        all_keys, all_values = self._pool.of_block(block, keys, values)
+        all_keys.index_copy_(0, self._writes, keys)
+        all_values.index_copy_(0, self._writes, values)
+        if isinstance(self._reads, slice):
+            return all_keys[self._reads], all_values[self._reads]
+        return all_keys.index_select(0, self._reads), all_values.index_select(0, self._reads)
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+        if len(groups := self._groups) == 1:
+            return attend(groups[0], queries, keys, values, scoring)
+        tokens = [group.rows * group.length for group in groups]
+        slots = [group.rows * group.context for group in groups]
+        parts = zip(groups, queries.split(tokens), keys.split(slots), values.split(slots), strict=True)
+        return torch.cat([attend(*part, scoring) for part in parts])
+
+    def _group(self, rows: Sequence[Row], dtype: torch.dtype) -> Group:
+        pool, context = self._pool, max(row.end for row in rows)
+        padded = any(row.padded for row in rows)
+        if not padded and not 0 < pool.window < context and all(row.position == context - 1 for row in rows):
+            return Group(len(rows), 1, context, None)
+        return _masked(rows, pool.attended[_context_slots(rows).to(pool.device)] if padded else None, pool, dtype)
+
+
+class UncachedAttention(AttentionBackend):
+    """For rows of one length, from position 0. It leaves the pool alone, so gradients can flow."""
+
+    def __init__(self, rows: Sequence[Row], attended: torch.Tensor | None, pool: PagePool, dtype: torch.dtype) -> None:
+        self._group = _masked(rows, None if attended is None else attended.to(pool.device), pool, dtype)
+
+    def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return keys, values
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+        return attend(self._group, queries, keys, values, scoring)
 
 
 def attend(
     group: Group, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
 ) -> torch.Tensor:
-    (rows, length, context, mask), (scale, softcap, sinks) = group, scoring
+    """Attention for one group. SDPA has no soft cap or sinks, so with those the scores are computed outright."""
+    rows, length, context, mask = group
     heads, size = keys.shape[1:]
+    is_plain = scoring.softcap is None and scoring.sinks is None
     keys = keys.view(rows, context, heads, size).transpose(1, 2)
     values = values.view(rows, context, heads, -1).transpose(1, 2)
-    if length == 1 and softcap is None and sinks is None:
+    if length == 1 and is_plain:
         # The query heads that share a key head stand in for positions, so each key is read once.
-        mixed = scaled_dot_product_attention(queries.view(rows, heads, -1, size), keys, values, mask, scale=scale)
-        return mixed.reshape(rows, -1)
+        folded = queries.view(rows, heads, -1, size)
+        return scaled_dot_product_attention(folded, keys, values, mask, scale=scoring.scale).reshape(rows, -1)
     queries = queries.view(rows, length, -1, size).transpose(1, 2)
-    if softcap is None and sinks is None:
-        mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+    if is_plain:
+        mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale, enable_gqa=True)
     else:
         scores = (queries.reshape(rows, heads, -1, size) @ keys.mT).view(rows, -1, length, context)
-        weights = _weights(scores.float() * (scale or size**-0.5), mask, scoring).to(values.dtype)
+        weights = _weights(scores.float() * (scoring.scale or size**-0.5), mask, scoring).to(values.dtype)
         mixed = (weights.reshape(rows, heads, -1, context) @ values).view(rows, -1, length, values.shape[-1])
     return mixed.transpose(1, 2).reshape(rows * length, -1)
 
@@ -63,38 +110,32 @@ def _weights(scores: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring) 
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
-@contextmanager
-def attending_by(batch: Any) -> Iterator[None]:
-    before = _BATCH.set(batch)
-    try:
-        yield
-    finally:
-        _BATCH.reset(before)
+def _masked(rows: Sequence[Row], attended: torch.Tensor | None, pool: PagePool, dtype: torch.dtype) -> Group:
+    """The group, with a mask for causality, the sliding window and the padding. `attended` covers the contexts."""
+    length, context = rows[0].length, max(row.end for row in rows)
+    positions = torch.tensor([[row.position] for row in rows]) + torch.arange(length)
+    behind = positions[:, :, None] - torch.arange(context)
+    visible = ((behind >= 0) & (behind < pool.window) if pool.window else behind >= 0).to(pool.device)
+    if attended is not None:
+        visible = visible & attended.view(len(rows), 1, context)
+    # SDPA works with an additive mask. Made here, it is not converted again in every block.
+    mask = torch.zeros(visible.shape, dtype=dtype, device=pool.device).masked_fill_(~visible, -torch.inf)
+    return Group(len(rows), length, context, mask[:, None])
 
 
-def _packed_attention(
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None = None,
-    *,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    sliding_window: int | None = None,
-    is_causal: bool | None = None,
-    **others: Any,
-) -> tuple[torch.Tensor, None]:
-    """It refuses whatever it would otherwise ignore, and `verify.py` then keeps that family off the paged path."""
-    batch = _BATCH.get()
-    unknown = [name for name in others.keys() - _HARMLESS if others[name] is not None and others[name] is not False]
-    if unknown or attention_mask is not None or is_causal is False or sliding_window not in (None, batch.window):
-        raise NotImplementedError(f"packed attention cannot honour {unknown or 'this mask'}")
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return batch.attend(query, key, value, Scoring(scaling, softcap, s_aux)).view(1, *query.shape[:2], -1), None
+def _context_slots(rows: Sequence[Row]) -> torch.Tensor:
+    """The slots of every row's context, each as long as the longest, end to end."""
+    context = max(row.end for row in rows)
+    width = pages_for(context)
+    pages = torch.tensor([[*row.pages, *[0] * width][:width] for row in rows])
+    slots = (pages[:, :, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten(1)
+    # A short row is filled out with its own last slot. Anything else might hold NaN, which no mask can hide.
+    return slots.gather(1, torch.arange(context).minimum(torch.tensor([[row.end - 1] for row in rows]))).flatten()
 
 
-# transformers builds no mask for an attention function that it does not know.
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+def _in_place(rows: Sequence[Row]) -> slice | None:
+    """The slots of a lone row whose pages are consecutive, so that its context needs no gathering."""
+    first = rows[0].pages[0]
+    if len(rows) > 1 or list(rows[0].pages) != list(range(first, first + len(rows[0].pages))):
+        return None
+    return slice(first * PAGE_TOKENS, first * PAGE_TOKENS + rows[0].end)

@@ -12,16 +12,18 @@ CacheKind = Literal["paged", "session", "stepwise"]
 
 
 class Family(Struct, frozen=True, kw_only=True):
-    """How a model was found to give the same results when split."""
+    """What the tiny-model trial found: how a model can be split, and still give the same results."""
 
     cache: CacheKind
-    pads: bool  # padded batches do too
+    pads: bool  # whether padded batches are exact too
     results: int  # the length of the tuple that a layer returns, or 0 for a tensor
 
 
 @dataclass(frozen=True)
 class Traits:
-    fusable: bool = False  # its blocks have the layout that fused.py computes
+    """What no trial can find out. A family needs no row here to be served."""
+
+    fusable: bool = False  # its blocks have the layout that runners/fused.py computes
     ill_conditioned: bool = False  # summing in another order moves float32 logits by more than 1e-3
     sees_images: bool = False  # they enter as embeddings, so that the blocks need to know nothing of them
 
@@ -45,12 +47,13 @@ def has_experts(config: PreTrainedConfig) -> bool:
     return any(value and ("expert" in name or "moe" in name) for name, value in settings.items())
 
 
-def is_fusable(config: PreTrainedConfig) -> bool:
-    return traits_of(config.get_text_config(decoder=True)).fusable and not short_rope_limit(config)
+def head_size(config: PreTrainedConfig) -> int:
+    text = config.get_text_config(decoder=True)
+    return int(getattr(text, "head_dim", None) or text.hidden_size // (getattr(text, "num_attention_heads", None) or 1))
 
 
 def sliding_blocks(config: PreTrainedConfig) -> tuple[int, frozenset[int]]:
-    """The window, and the blocks that see no further back than that."""
+    """The sliding window, or 0, and the blocks that have it."""
     text = config.get_text_config(decoder=True)
     if not isinstance(window := getattr(text, "sliding_window", None), int) or window <= 0:
         return 0, frozenset()
@@ -60,11 +63,11 @@ def sliding_blocks(config: PreTrainedConfig) -> tuple[int, frozenset[int]]:
 
 
 def short_rope_limit(config: PreTrainedConfig) -> int | None:
-    """With longrope, a call that reaches this position rotates all its tokens by other frequencies."""
+    """The end of longrope's short range, if it is used. A call that reaches it rotates by other frequencies."""
     rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
     return int(rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else None
 
 
 def plain_attention(config: PreTrainedConfig) -> str | None:
-    """transformers' default, None, silently leaves out a cap on attention's scores."""
+    """The `attn_implementation` that is right. transformers' default, None, leaves out a soft cap in silence."""
     return "eager" if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None) else None

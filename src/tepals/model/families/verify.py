@@ -1,11 +1,10 @@
-"""Finds out how a model can be split, by splitting a tiny one of its kind. One that cannot is refused by name."""
+"""The tiny-model trial: finds out how a model can be split, by splitting a tiny one of its kind, or refuses it."""
 
 import inspect
 import itertools
 import json
 import logging
 import warnings
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -35,7 +34,8 @@ from tepals.model.families.introspect import (
 from tepals.model.families.traits import CacheKind, Family, short_rope_limit
 from tepals.model.result_cache import remembered
 from tepals.model.runners.hf_paged import StockBlocks
-from tepals.model.span import Span, SpanSettings
+from tepals.model.settings import CPU, Setup, SpanSettings
+from tepals.model.span import Span
 from tepals.model.states.inputs import Inputs
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ _TOLERANCE = 1e-3  # of the logits' spread. Rounding stays far below it, and a f
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    """It needs no weights, and the answer is remembered."""
+    """The trial's result for this checkpoint. It needs no weights, and is remembered."""
     config = checkpoint.config()
     versions = [version(name) for name in ("tepals", "transformers", "torch")]
 
@@ -89,6 +89,8 @@ def examine(config: PreTrainedConfig) -> Family:
 
 
 class _Trial:
+    """Compares a tiny random model with itself, split."""
+
     def __init__(self, config: PreTrainedConfig, seed: int) -> None:
         self._config, generator = config, torch.Generator().manual_seed(seed)
         self._ids = torch.randint(tiny.FIRST_WORD, tiny.VOCABULARY, (2, _EDGES[-1]), generator=generator)
@@ -107,7 +109,7 @@ class _Trial:
             raise tiny.NoTinyModelError(f"a tiny model of its kind does not run ({tiny.describe(error)})") from error
 
     def best_family(self) -> Family:
-        """Rounding can tip a near-tie between two experts, so a near miss gets a second chance with other weights."""
+        """The quickest kind of cache that is exact. Rounding can tip a tie of experts, so a miss is tried twice."""
         fault, second = "", None
         for pads, kind in itertools.product((True, False), _KINDS):
             family = Family(cache=kind, pads=pads, results=self._results)
@@ -151,7 +153,7 @@ class _Trial:
         return self._model._supports_attention_backend and kinds <= {"full_attention", "sliding_attention"}
 
     def _watch_a_layer(self) -> int:
-        """The length of the tuple that it returns, or 0."""
+        """Runs the model once. Returns the length of the tuple that a layer returns, or 0 for a tensor."""
         seen: list[Any] = []
         with self._model.get_submodule(self._path)[0].register_forward_hook(lambda *call: seen.append(call[2])):
             self._model(self._ids, use_cache=False)
@@ -163,12 +165,14 @@ class _Trial:
     def _split_logits(
         self, mask: torch.Tensor, position_ids: torch.Tensor | None, family: Family, length: int
     ) -> torch.Tensor:
-        """Step by step, as a client and servers with spans of this length would make them."""
-        layers, cpu = self._model.get_submodule(self._path), torch.device("cpu")
+        """The logits, step by step, as a client and servers with spans of `length` blocks would make them."""
+        layers = self._model.get_submodule(self._path)
         whole = Blocks(0, len(layers))
         stack = StockBlocks(self._model, self._path, whole, family)
-        settings = SpanSettings(blocks=whole, devices=(cpu,), dtype=torch.float32, cache_tokens=5 * PAGE_TOKENS)
-        span = Span(self._config, settings, family, stack, Counter())
+        settings = SpanSettings(
+            blocks=whole, devices=(CPU,), dtype=torch.float32, cache_tokens=5 * PAGE_TOKENS, tuned=False
+        )
+        span = Span(Setup.of(self._config, family, settings), stack)
         memories = {part: dict[str, Any]() for part in whole.split(-(-len(whole) // length))}
         rows, logits = torch.arange(2), []
 

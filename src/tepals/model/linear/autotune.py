@@ -1,4 +1,4 @@
-"""Checks each kernel against the reference, races those that pass on this machine, and installs the winner."""
+"""The autotuner: checks each matrix kernel against torch's own, races those that pass, and installs the winner."""
 
 import ctypes
 import gc
@@ -8,7 +8,7 @@ import math
 import platform
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -29,8 +29,8 @@ _SAMPLE_WEIGHTS = 24 << 20  # more than a CPU's cache holds, as a span is
 _MATRIX_WEIGHTS = 4 << 20
 _SAMPLE_MATRICES = 32
 _ROUNDS = 3
-# These win a close race. Noise should not displace the plain kernel, and the native one saves what a race of matrices
-# does not show: all the Python between them.
+# These win a close race: noise should not displace the plain kernel, and only the native one has a backward that
+# needs no unpacking.
 _DISCOUNTS = {Kernel: 0.95, Native: 0.75}
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}  # two roundings, in 16 bits
 
@@ -44,22 +44,31 @@ def tune(
     module: nn.Module, model: str, workload: dict[int, float], rivals: Sequence[type[Kernel]] = KERNELS
 ) -> Counter[str]:
     """Moves the linear layers inside `module` to the fastest of `rivals`. Returns how many run on each."""
-    entrants = {kernel.name: kernel for kernel in rivals}
     if not (places := list(linear_places(module))):
         return Counter()
     first = _matrix(getattr(*places[0])).weight
-    question = [
-        *("kernel", model, list(first.shape), str(first.dtype), list(entrants), list(workload.items())),
-        *machine(first.device),
-    ]
+    # The entrants are part of the question, so a kernel that has become available is raced.
+    entrants = {kernel.name: kernel for kernel in rivals if kernel.is_available(first.device)}
+    race = "race", model, list(first.shape), str(first.dtype), list(entrants), list(workload.items())
+    question = [*race, *machine(first.device)]
     del first
-    winner = entrants.get(remembered(question, lambda: _race(entrants, _sample(places), workload)), rivals[0])
+    winner = entrants.get(remembered(question, lambda: _race(entrants, _sample(places), workload)))
+    ranked = list(filter(None, [winner, *entrants.values()]))
+
+    def choose(weight: torch.Tensor, bias: torch.Tensor | None) -> Kernel:
+        """Every matrix is checked, since one may hold values that the sample did not."""
+        checked = (_checked(candidate, _Matrix(weight, bias)) for candidate in ranked)
+        return next(filter(None, checked), None) or Kernel(weight, bias)
+
+    return install(module, choose)
+
+
+def install(module: nn.Module, make: Callable[[torch.Tensor, torch.Tensor | None], Kernel]) -> Counter[str]:
+    """Moves each linear layer inside `module` to the kernel that `make` builds from its weight and bias."""
     used = Counter[str]()
-    for parent, name in places:
+    for parent, name in list(linear_places(module)):
         matrix = _matrix(getattr(parent, name))
-        # Every matrix is checked, since one may hold values that the sample did not.
-        kernel = next(filter(None, (_checked(each, matrix) for each in [winner, *rivals])), None) or Kernel(*matrix)
-        if type(kernel) is not Kernel:
+        if type(kernel := make(*matrix)) is not Kernel:
             layer = KernelLinear(kernel, *matrix.weight.shape)
             parent.add_module(name, layer)
             if name in vars(parent):  # tensor_parallel's wrapper keeps a second reference
@@ -76,7 +85,7 @@ def release_memory() -> None:
 
 
 def linear_places(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Where the plain matrices are. A router stays as it is, since it is small and its rounding picks experts."""
+    """The parent and name of each plain linear layer, except routers: they are small, and rounding picks experts."""
     for parent in module.modules():
         for name, child in parent.named_children():
             if type(child).__name__ in ("Linear", "Conv1D", "FalconLinear") and name not in ("gate", "router"):
@@ -89,7 +98,7 @@ def _matrix(layer: nn.Linear | Conv1D) -> _Matrix:
 
 
 def _sample(places: Sequence[tuple[nn.Module, str]]) -> list[_Matrix]:
-    """If there are too few matrices to overflow the CPU's cache, copies of them make up the rest."""
+    """Matrices to race on. If there are too few to overflow the CPU's cache, copies of them make up the rest."""
     sample: list[_Matrix] = []
     for nth, place in enumerate(itertools.islice(itertools.cycle(places), _SAMPLE_MATRICES)):
         if sum(matrix.weight.numel() for matrix in sample) < _SAMPLE_WEIGHTS:
@@ -105,10 +114,9 @@ def _states(rows: int, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _checked(candidate: type[Kernel], matrix: _Matrix) -> Kernel | None:
+    """The matrix on this kernel, if that runs and gives torch's results."""
     if candidate is Kernel:
         return Kernel(*matrix)
-    if candidate.cpu_only and matrix.weight.device.type != "cpu":
-        return None
     try:
         kernel = candidate(*matrix)
         for rows in (1, 3):
@@ -116,10 +124,8 @@ def _checked(candidate: type[Kernel], matrix: _Matrix) -> Kernel | None:
             expected = Kernel(*matrix)(states).float()
             # A large bias would hide an error in the product.
             product = expected if matrix.bias is None else expected - matrix.bias
-            if (
-                not (kernel(states) - expected).norm()
-                <= max(candidate.tolerance, _TOLERANCE[states.dtype]) * product.norm()
-            ):
+            allowed = max(candidate.tolerance, _TOLERANCE[states.dtype]) * product.norm()
+            if not (kernel(states) - expected).norm() <= allowed:
                 return None
     except (RuntimeError, AttributeError, OverflowError) as error:  # this build or processor lacks it
         logger.debug("The %s kernel cannot run: %s", candidate.name, error)

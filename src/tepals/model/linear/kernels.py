@@ -1,4 +1,7 @@
-"""The candidate ways to multiply by a frozen matrix. Each keeps one copy of it, in a layout of its own."""
+"""Matrix kernels: the ways to multiply by a frozen matrix. Each keeps one copy of it, in a layout of its own.
+
+A new weight format is a subclass of `Kernel`, listed in `KERNELS` if it is exact, or else in quantized.py.
+"""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -7,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
+from tepals.model.native.bindings import why_unavailable
 from tepals.model.native.panels import Panels
 
 
@@ -16,6 +20,10 @@ class Kernel:
     name: ClassVar[str] = "plain"
     cpu_only: ClassVar[bool] = False
     tolerance: ClassVar[float] = 0.0  # the relative error of a lossy kernel
+
+    @classmethod
+    def is_available(cls, device: torch.device) -> bool:
+        return device.type == "cpu" or not cls.cpu_only
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         self.dtype, self.device, self.bias = weight.dtype, weight.device, bias
@@ -91,6 +99,10 @@ class Native(Kernel):
 
     name, cpu_only = "native", True
 
+    @classmethod
+    def is_available(cls, device: torch.device) -> bool:
+        return super().is_available(device) and why_unavailable() is None
+
     def _pack(self, weight: torch.Tensor) -> Any:
         return Panels.of(weight, self.bias)
 
@@ -109,7 +121,7 @@ KERNELS: list[type[Kernel]] = [Kernel, Transposed, OneDnn, Packed16, Native]
 
 
 class _Product(torch.autograd.Function):
-    """Packed kernels have no backward, and would drop the gradient without a word."""
+    """Gives a kernel a backward. Packed kernels have none of their own, and would drop the gradient in silence."""
 
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, kernel: Kernel) -> torch.Tensor:
@@ -130,7 +142,7 @@ class KernelLinear(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """A copy, unless the kernel is plain."""
+        """The matrix, unpacked. It is a copy, unless the kernel is plain."""
         return self.kernel.unpack()
 
     @property
@@ -148,7 +160,7 @@ class KernelLinear(nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, kernel={self.kernel.name}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """`to`, `cuda` and `half` arrive here. A kernel suits one device and dtype, so elsewhere it is plain."""
+        """Carries out `to`, `cuda` and `half`. A kernel suits one device and dtype, so a move makes it plain."""
         moved = fn(torch.empty(0, dtype=self.kernel.dtype, device=self.kernel.device))
         if (moved.dtype, moved.device) != (self.kernel.dtype, self.kernel.device):
             self.kernel = Kernel(fn(self.weight), None if self.bias is None else fn(self.bias))

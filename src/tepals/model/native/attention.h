@@ -1,14 +1,14 @@
 // Causal attention over a paged cache.
 //
 // The lanes hold queries: the heads that share a key head, token after token. Keys and values are read a page at a
-// time, and the softmax is corrected whenever its maximum grows, so no memory depends on the context's length.
+// time, and the softmax is online (corrected whenever its maximum grows), so memory does not grow with the context.
 #pragma once
 #include <math.h>
 #include "vectors.h"
 
 #define PAGE 16
 #define MAX_HEAD_SIZE 256
-#define SUMS 8  // that are under way at once, which hides the time of each addition
+#define SUMS 8  // accumulators in use at once, which hides the latency of each addition
 
 typedef struct {
     long heads, key_heads, size;  // the size is a multiple of SUMS
@@ -22,15 +22,25 @@ typedef struct {
 } Row;
 
 typedef struct {
+    long tokens, row_count;
+    const Row *rows;
+    const long *pages;  // all rows' page tables, end to end
+    const long *slots;  // by token: where its key and value go
+    uint8_t *attended;  // by slot: 0 for padding
+} PageTables;
+
+// One row's attention in one block.
+typedef struct {
     const Heads *heads;
     const Row *row;
     const long *pages;
     const uint8_t *attended;  // by slot: 0 for padding
-    const float *queries;     // [tokens, heads + 2 * key heads, size]
+    const float *queries;     // [tokens, stride]. Each token's begin with [heads, size]
+    long stride;
     float *mixed;             // [tokens, heads, size]
 } Attention;
 
-// `vectors * LANES` of one key head's queries, from the `first` on.
+// Attends for `vectors * LANES` of one key head's queries, from the `first` on.
 INLINE void attend_tile(const Attention *work, long key_head, long first, int vectors) {
     const Heads *heads = work->heads;
     const long size = heads->size, sharing = heads->heads / heads->key_heads, stride = heads->key_heads * size;
@@ -41,7 +51,7 @@ INLINE void attend_tile(const Attention *work, long key_head, long first, int ve
     for (long lane = 0; lane < vectors * LANES; lane++) {
         const long nth = first + MIN(lane, count - 1), token = work->row->first + nth / sharing;
         const long head = key_head * sharing + nth % sharing;
-        const float *query = work->queries + (token * (heads->heads + 2 * heads->key_heads) + head) * size;
+        const float *query = work->queries + token * work->stride + head * size;
         for (long d = 0; d < size; d++) ((float *)queries[d])[lane] = query[d];
         ((int32_t *)positions)[lane] = work->row->position + nth / sharing;
     }
@@ -102,7 +112,7 @@ INLINE void attend_tile(const Attention *work, long key_head, long first, int ve
 }
 
 // The threads of the caller's team share the work, and do not wait for each other at the end.
-static void attend(const Attention *work) {
+static void attend_row(const Attention *work) {
     const long key_heads = work->heads->key_heads, queries = work->row->length * work->heads->heads / key_heads;
 #pragma omp for schedule(dynamic) nowait
     for (long job = 0; job < key_heads * ((queries + 2 * LANES - 1) / (2 * LANES)); job++) {
@@ -110,4 +120,11 @@ static void attend(const Attention *work) {
         if (queries - first > LANES) attend_tile(work, job % key_heads, first, 2);
         else attend_tile(work, job % key_heads, first, 1);
     }
+}
+
+// Attends for every row. The threads of the caller's team share the work.
+static void attend(const Heads *heads, const PageTables *tables, const float *queries, long stride, float *mixed) {
+    for (const Row *row = tables->rows; row < tables->rows + tables->row_count; row++)
+        attend_row(&(Attention){heads, row, tables->pages + row->table, tables->attended, queries, stride, mixed});
+#pragma omp barrier
 }

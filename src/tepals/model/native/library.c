@@ -1,4 +1,4 @@
-// What Python calls: a matrix's product, and a pass through blocks of Llama's layout. __init__.py mirrors the types.
+// What Python calls: a pass through blocks of Llama's layout, and its kernels alone. bindings.py mirrors the types.
 #include "attention.h"
 #include "matrix.h"
 
@@ -10,17 +10,16 @@ typedef struct {
 } Block;
 
 typedef struct {
-    long tokens, row_count, threads;
-    const Row *rows;
-    const long *pages, *slots, *position_ids;  // the last two are by token
-    const uint8_t *mask;                       // by token: 0 for padding. May be null
-    uint8_t *attended;                         // the same, by slot
+    PageTables tables;
+    long threads;
+    const long *position_ids;  // by token
     const float *frequencies;
     float rotary_gain;
     float *hidden;   // [tokens, width], which the pass changes in place
     float *scratch;  // [tokens, tepals_scratch_width]
 } Pass;
 
+// RMSNorm.
 static void normalize(const float *hidden, long tokens, long width, const float *gain, float epsilon, float *normed) {
 #pragma omp for
     for (long token = 0; token < tokens; token++) {
@@ -33,10 +32,10 @@ static void normalize(const float *hidden, long tokens, long width, const float 
     }
 }
 
-// Each token's cosines, and then its sines.
+// RoPE's table: each token's cosines, and then its sines.
 static void tabulate_turns(const Pass *pass, long size, float *turns) {
 #pragma omp for
-    for (long token = 0; token < pass->tokens; token++)
+    for (long token = 0; token < pass->tables.tokens; token++)
         for (long i = 0; i < size / 2; i++) {
             const float angle = (float)pass->position_ids[token] * pass->frequencies[i];
             turns[token * size + i] = cosf(angle) * pass->rotary_gain;
@@ -44,10 +43,11 @@ static void tabulate_turns(const Pass *pass, long size, float *turns) {
         }
 }
 
+// Applies RoPE to the queries and keys, and writes the keys and values to the cache.
 static void rotate_and_store(const Pass *pass, const Heads *heads, const float *turns, float *qkv) {
     const long size = heads->size, half = size / 2, stored = heads->key_heads * size;
 #pragma omp for
-    for (long token = 0; token < pass->tokens; token++) {
+    for (long token = 0; token < pass->tables.tokens; token++) {
         float *queries = qkv + token * (heads->heads * size + 2 * stored), *keys = queries + heads->heads * size;
         const float *turn = turns + token * size;
         for (float *head = queries; head < keys + stored; head += size)
@@ -57,12 +57,12 @@ static void rotate_and_store(const Pass *pass, const Heads *heads, const float *
                 head[i] = a * turn[i] - b * turn[half + i];
                 head[half + i] = b * turn[i] + a * turn[half + i];
             }
-        memcpy(heads->keys + pass->slots[token] * stored, keys, stored * sizeof(float));
-        memcpy(heads->values + pass->slots[token] * stored, keys + stored, stored * sizeof(float));
+        memcpy(heads->keys + pass->tables.slots[token] * stored, keys, stored * sizeof(float));
+        memcpy(heads->values + pass->tables.slots[token] * stored, keys + stored, stored * sizeof(float));
     }
 }
 
-// SiLU of each token's first half, times its second. The width is a multiple of LANES.
+// SwiGLU: SiLU of each token's first half, times its second. The width is a multiple of LANES.
 static void gate(const float *both, long tokens, long width, float *gated) {
 #pragma omp for
     for (long token = 0; token < tokens; token++)
@@ -83,9 +83,8 @@ long tepals_scratch_width(const Block *block) {
 }
 
 void tepals_run(const Block *blocks, long count, const Pass *pass) {
-    const long tokens = pass->tokens, width = blocks->qkv.inputs;
+    const long tokens = pass->tables.tokens, width = blocks->qkv.inputs;
     float *turns = pass->scratch, *in = turns + tokens * blocks->heads.size, *out = in + tokens * input_width(blocks);
-    for (long token = 0; token < tokens; token++) pass->attended[pass->slots[token]] = !pass->mask || pass->mask[token];
 #pragma omp parallel num_threads(pass->threads)
     {
         tabulate_turns(pass, blocks->heads.size, turns);
@@ -93,9 +92,7 @@ void tepals_run(const Block *blocks, long count, const Pass *pass) {
             normalize(pass->hidden, tokens, width, block->attention_gain, block->epsilon, in);
             product(&block->qkv, in, tokens, out, 0);
             rotate_and_store(pass, &block->heads, turns, out);
-            for (const Row *row = pass->rows; row < pass->rows + pass->row_count; row++)
-                attend(&(Attention){&block->heads, row, pass->pages + row->table, pass->attended, out, in});
-#pragma omp barrier
+            attend(&block->heads, &pass->tables, out, block->qkv.outputs, in);
             product(&block->out, in, tokens, pass->hidden, 1);
             normalize(pass->hidden, tokens, width, block->mlp_gain, block->epsilon, in);
             product(&block->gate_up, in, tokens, out, 0);
@@ -103,6 +100,16 @@ void tepals_run(const Block *blocks, long count, const Pass *pass) {
             product(&block->down, in, tokens, pass->hidden, 1);
         }
     }
+}
+
+// `mask` is by token, and 0 for padding. Null means that there is none.
+void tepals_mark_padding(const PageTables *tables, const uint8_t *mask) {
+    for (long token = 0; token < tables->tokens; token++) tables->attended[tables->slots[token]] = !mask || mask[token];
+}
+
+void tepals_attend(const Heads *heads, const PageTables *tables, const float *queries, float *mixed, long threads) {
+#pragma omp parallel num_threads(threads)
+    attend(heads, tables, queries, heads->heads * heads->size, mixed);
 }
 
 void tepals_multiply(const Matrix *matrix, const float *x, long rows, float *y, long threads) {

@@ -11,7 +11,7 @@
 #define TILE_ROWS 6
 #define STRIDE 4  // inputs in one turn of the innermost loop
 #define LINE 64   // bytes that a cache fetches at once
-#define NEAR 128  // vectors by which a lone stream is fetched ahead
+#define PREFETCH 128  // vectors by which a lone stream is fetched ahead
 
 typedef struct {
     const Bits *panels;
@@ -55,7 +55,7 @@ INLINE void add_input(Floats sums[][GROUP][2], const Bits *weights, const float 
 INLINE int is_lone_stream(int rows) { return rows <= 2 && sizeof(Bits) == LINE; }
 
 INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int adds, int rows, int panels) {
-    const long inputs = matrix->inputs, ahead = is_lone_stream(rows) ? NEAR : GROUP * inputs;
+    const long inputs = matrix->inputs, ahead = is_lone_stream(rows) ? PREFETCH : GROUP * inputs;
     const Bits *weights = matrix->panels + first * inputs;
     Floats sums[TILE_ROWS][GROUP][2];
     UNROLLED for (int r = 0; r < rows; r++)

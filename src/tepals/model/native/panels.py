@@ -1,15 +1,15 @@
-"""A matrix in the layout of matrix.h."""
+"""A matrix in bfloat16, in the panel layout that matrix.h multiplies by."""
 
 import mmap
 import threading
 from contextlib import suppress
-from ctypes import CDLL, byref
+from ctypes import byref
 from typing import Self
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from tepals.model import native
+from tepals.model.native.bindings import Matrix, library
 
 _ARENA_BYTES = 16 << 20
 
@@ -18,7 +18,8 @@ class _Arena:
     """Hands out memory in huge pages, which a processor reads faster. They are freed with the last tensor in them."""
 
     def __init__(self) -> None:
-        self._rest, self._lock = torch.empty(0, dtype=torch.uint8, device="cpu"), threading.Lock()
+        self._rest = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._lock = threading.Lock()
 
     def take(self, nbytes: int) -> torch.Tensor:
         if nbytes >= _ARENA_BYTES // 2:
@@ -41,16 +42,18 @@ def _huge(nbytes: int) -> torch.Tensor:
 _ARENA = _Arena()
 
 
-def _library() -> CDLL:
-    if (library := native.library()) is None:
-        raise RuntimeError("there is no native kernel")
-    return library
+def fits_bfloat16(weight: torch.Tensor) -> bool:
+    """Whether a matrix on the CPU loses nothing in bfloat16."""
+    weight = weight.float().contiguous()
+    return bool(library().tepals_fits_bfloat16(weight.data_ptr(), weight.numel()))
 
 
 class Panels:
     def __init__(self, outputs: int, inputs: int, bias: torch.Tensor | None, *, lasting: bool) -> None:
-        self.shape, self._bias = (outputs, inputs), None if bias is None else bias.detach().float().contiguous()
-        lanes = _library().tepals_lanes()
+        """Unless it is `lasting`, it takes no huge pages."""
+        self.shape = outputs, inputs
+        self._bias = None if bias is None else bias.detach().float().contiguous()
+        lanes = library().tepals_lanes()
         nbytes = -(-outputs // (2 * lanes)) * inputs * lanes * 4
         memory = _ARENA.take(nbytes) if lasting else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         self._pairs = memory.view(torch.bfloat16).view(-1, inputs, lanes, 2)
@@ -58,20 +61,20 @@ class Panels:
     @classmethod
     def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> Self:
         weight = weight.float().contiguous()
-        if not _library().tepals_fits_bfloat16(weight.data_ptr(), weight.numel()):
+        if not fits_bfloat16(weight):
             raise OverflowError("a weight has more digits than bfloat16")
         panels = cls(len(weight), weight.shape[1], bias, lasting=True)
-        _library().tepals_pack(byref(panels.matrix), weight.data_ptr())
+        library().tepals_pack(byref(panels.matrix), weight.data_ptr())
         return panels
 
     @property
-    def matrix(self) -> native.Matrix:
-        """It is made anew, as a copy of this object has other addresses."""
-        return native.Matrix(self._pairs.data_ptr(), None if self._bias is None else self._bias.data_ptr(), *self.shape)
+    def matrix(self) -> Matrix:
+        """The matrix for C. It is made anew each time, as a copy of this object has other addresses."""
+        return Matrix(self._pairs.data_ptr(), None if self._bias is None else self._bias.data_ptr(), *self.shape)
 
     def transposed(self) -> "Panels":
         turned = Panels(self.shape[1], self.shape[0], None, lasting=False)
-        _library().tepals_transpose(byref(self.matrix), byref(turned.matrix))
+        library().tepals_transpose(byref(self.matrix), byref(turned.matrix))
         return turned
 
     def dense(self) -> torch.Tensor:
@@ -84,5 +87,5 @@ class Panels:
         rows = states.float().contiguous()
         product = rows.new_empty(*rows.shape[:-1], outputs)
         work = rows.data_ptr(), rows.numel() // inputs, product.data_ptr(), torch.get_num_threads()
-        _library().tepals_multiply(byref(self.matrix), *work)
+        library().tepals_multiply(byref(self.matrix), *work)
         return product.to(states.dtype)

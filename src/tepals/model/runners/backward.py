@@ -1,4 +1,4 @@
-"""Forward and backward passes over whole sequences. They pause after each block, so that inference can go between."""
+"""Training passes: forward and backward over whole sequences. They pause after each block, to let inference run."""
 
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ _Graph = tuple[torch.Tensor, dict[str, torch.Tensor]]  # a block's output, and t
 
 @dataclass(eq=False)
 class TrainingPass:
-    """Some inputs on their way through some blocks, and back."""
+    """The forward, and perhaps then the backward, of one micro-batch through some blocks."""
 
     span: Span
     inputs: Inputs
@@ -26,7 +26,7 @@ class TrainingPass:
     _trail: list[tuple[Blocks, torch.Tensor | _Graph]] = field(default_factory=list)  # each block's graph, or input
 
     def forward(self, graphs: int) -> Work:
-        """It keeps the activations of the last `graphs` blocks. Going back computes each of the others again."""
+        """Keeps the activations of the last `graphs` blocks. The others are checkpointed: backward recomputes them."""
         hidden = self.inputs.hidden
         for block in self.blocks.split(len(self.blocks)):
             yield

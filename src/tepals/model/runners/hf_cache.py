@@ -1,6 +1,7 @@
 """Runs one session at a time, on transformers' own cache, for families whose attention or state cannot be paged."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,6 +14,8 @@ from tepals.core.errors import ForgottenError
 from tepals.model.attention.batch import Segment
 from tepals.model.lora.lora import Lora, LoraBatch
 from tepals.model.runners.hf_paged import StockBlocks
+from tepals.model.runners.runner import Runner
+from tepals.model.settings import Setup
 from tepals.model.states.inputs import Inputs
 
 
@@ -22,35 +25,73 @@ class _Past:
     mask: torch.Tensor  # [rows, tokens so far]
 
 
-def run_alone(
-    stack: StockBlocks, segment: Segment, blocks: Blocks, device: torch.device, dtype: torch.dtype, stepwise: bool
-) -> torch.Tensor:
-    # If the pass fails, the session is left with no past, instead of one that is half advanced.
-    past = _rewound(segment.memory.pop("past", None), segment, blocks, device)
-    inputs, outputs = segment.inputs, []
-    size = 1 if stepwise and past.cache is not None else inputs.length
-    for start in range(0, inputs.length, size):
-        outputs.append(_advance(stack, past, inputs.between(start, start + size), segment.lora, blocks, device, dtype))
-    segment.memory["past"] = past
-    return torch.cat(outputs, 1)
+class HfCache(Runner):
+    """Each session's cache lies in its segments' `memory`."""
 
+    name = "per-session stock layers"
+    batches = False
+    _stack: StockBlocks
 
-def run_uncached(
-    stack: StockBlocks, segment: Segment, blocks: Blocks, device: torch.device, dtype: torch.dtype
-) -> torch.Tensor:
-    past = _rewound(None, segment, blocks, device)
-    return _advance(stack, past, segment.inputs, segment.lora, blocks, device, dtype, use_cache=False)
+    @classmethod
+    def obstacle(cls, setup: Setup) -> str | None:
+        return None
 
+    def run(self, segments: Sequence[Segment], blocks: Blocks) -> Sequence[torch.Tensor]:
+        return [self._run_one(segment, blocks).cpu() for segment in segments]
 
-def state_bytes(stack: StockBlocks, blocks: Blocks, device: torch.device, dtype: torch.dtype) -> int:
-    """What a row holds after one token. In a recurrent block that is all that it ever holds."""
-    segment = Segment(Inputs(torch.ones(1, 1, stack.decoder.config.hidden_size)), 0, [[0]])
-    run_alone(stack, segment, blocks, device, dtype, stepwise=False)
-    leaves = tree_leaves([vars(layer) for layer in segment.memory["past"].cache.layers])
-    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+    def run_uncached(self, segment: Segment, blocks: Blocks) -> torch.Tensor:
+        past = _rewound(None, segment, blocks, self._setup.device)
+        return self._advance(past, segment.inputs, segment.lora, blocks, use_cache=False)
+
+    def state_bytes(self, blocks: Blocks) -> int | None:
+        segment = Segment(Inputs(torch.ones(1, 1, self._stack.decoder.config.hidden_size)), 0, [[0]])
+        self._run_one(segment, blocks)
+        leaves = tree_leaves([vars(layer) for layer in segment.memory["past"].cache.layers])
+        return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+    def _run_one(self, segment: Segment, blocks: Blocks) -> torch.Tensor:
+        # If the pass fails, the session is left with no past, instead of one that is half advanced.
+        past = _rewound(segment.memory.pop("past", None), segment, blocks, self._setup.device)
+        inputs = segment.inputs
+        size = 1 if self._setup.family.cache == "stepwise" and past.cache is not None else inputs.length
+        pieces = (inputs.between(start, start + size) for start in range(0, inputs.length, size))
+        output = torch.cat([self._advance(past, piece, segment.lora, blocks) for piece in pieces], 1)
+        segment.memory["past"] = past
+        return output
+
+    def _advance(
+        self, past: _Past, inputs: Inputs, lora: Lora | None, blocks: Blocks, use_cache: bool = True
+    ) -> torch.Tensor:
+        def add_prompts(hidden: torch.Tensor, nth: int) -> torch.Tensor:
+            if inputs.prompts is not None:
+                hidden = hidden.clone()
+                hidden[:, : inputs.prompts.shape[2]] += inputs.prompts[nth].to(hidden)
+            # Recurrent layers blank out padding, but take it that a lone token is never padding.
+            if inputs.length == 1 and inputs.mask is not None:
+                hidden = hidden * inputs.mask[..., None].to(hidden)
+            return hidden
+
+        device, position = self._setup.device, past.mask.shape[1]
+        if past.cache is not None:
+            _answer_for_absent_layers(past.cache, blocks, position)
+        past.mask = torch.cat([past.mask, inputs.attended().to(past.mask)], 1)
+        hidden, output = self._stack.run(
+            inputs.hidden.to(self._setup.settings.dtype).to(device),
+            blocks,
+            inputs.positions(position).to(device),
+            None if inputs.long_rope is None else inputs.long_rope.bool().to(device),
+            add_prompts,
+            LoraBatch.of([(lora, inputs.rows * inputs.length)]),
+            attention_mask=past.mask,
+            cache=past.cache,
+            use_cache=use_cache,
+        )
+        past.cache = output.cache
+        return hidden
 
 
 def _rewound(past: _Past | None, segment: Segment, blocks: Blocks, device: torch.device) -> _Past:
+    """The session's cache, cut back to the segment's position and with its rows reordered."""
     if segment.position == 0:
         return _Past(None, torch.ones(segment.inputs.rows, 0, dtype=torch.long, device=device))
     if past is None:
@@ -69,37 +110,8 @@ def _rewound(past: _Past | None, segment: Segment, blocks: Blocks, device: torch
     return past
 
 
-def _advance(
-    stack: StockBlocks,
-    past: _Past,
-    inputs: Inputs,
-    lora: Lora | None,
-    blocks: Blocks,
-    device: torch.device,
-    dtype: torch.dtype,
-    use_cache: bool = True,
-) -> torch.Tensor:
-    def prompted(hidden: torch.Tensor, nth: int) -> torch.Tensor:
-        if inputs.prompts is not None:
-            hidden = hidden.clone()
-            hidden[:, : inputs.prompts.shape[2]] += inputs.prompts[nth].to(hidden)
-        # Recurrent layers blank out padding, but take it that a lone token is never padding.
-        return hidden * inputs.mask[..., None].to(hidden) if inputs.length == 1 and inputs.mask is not None else hidden
-
-    position = past.mask.shape[1]
-    if past.cache is not None:
-        _answer_for_absent_layers(past.cache, blocks, position)
-    past.mask = torch.cat([past.mask, inputs.attended().to(past.mask)], 1)
-    long_rope = None if inputs.long_rope is None else inputs.long_rope.bool().to(device)
-    given = inputs.hidden.to(dtype).to(device), blocks, inputs.positions(position).to(device), long_rope, prompted
-    loras = LoraBatch.of([(lora, inputs.rows * inputs.length)])
-    hidden, output = stack.run(*given, loras, attention_mask=past.mask, cache=past.cache, use_cache=use_cache)
-    past.cache = output.cache
-    return hidden
-
-
 def _answer_for_absent_layers(cache: Any, blocks: Blocks, position: int) -> None:
-    """Model code asks one layer, often the first, about them all. In a later span that one is empty."""
+    """Patches the cache to answer for layers outside the span: model code often asks the first about them all."""
     layers, has_state = cache.layers, type(cache).has_previous_state
     own: list[Any] = [layer for layer in layers[blocks.start : blocks.end] if isinstance(layer, CacheLayerMixin)]
     proxy = weakref.proxy(cache)  # a cycle would keep its memory after the session has ended

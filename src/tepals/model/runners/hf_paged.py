@@ -1,8 +1,8 @@
-"""A span as transformers' own layers, run by the decoder's own forward. This is how every family works."""
+"""transformers' own layers, run by its decoder's own forward, on our paged KV cache. No family needs code of ours."""
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
-from tepals.model.attention.batch import PackedBatch
-from tepals.model.attention.sdpa import PACKED_ATTENTION, attending_by
+from tepals.model.attention.batch import AddPrompts, PackedBatch, no_prompts
+from tepals.model.attention.hf_adapter import PACKED_ATTENTION, packed_cache
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import load_pruned
 from tepals.model.families.introspect import (
@@ -27,8 +27,8 @@ from tepals.model.families.introspect import (
 )
 from tepals.model.families.traits import Family, short_rope_limit
 from tepals.model.lora.lora import LoraBatch
-
-Prompter = Callable[[torch.Tensor, int], torch.Tensor]  # adds the prompts for a pass's nth block
+from tepals.model.runners.runner import PagedRunner
+from tepals.model.settings import Setup
 
 
 class Absent(nn.Module):
@@ -51,10 +51,14 @@ def _weighty_siblings(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, 
 
 
 class StockBlocks(nn.Module):
+    """Some of a model's layers, as transformers builds them. Every span is loaded as these."""
+
     def __init__(self, model: Any, path: str, span: Blocks, family: Family) -> None:
         """Takes the span's layers, and a copy of their decoder that has no weights of its own."""
         super().__init__()
-        layers, self._name, self._family = model.get_submodule(path), path.rpartition(".")[2], family
+        layers = model.get_submodule(path)
+        self._name = path.rpartition(".")[2]
+        self._family = family
         self._labels = labels_of(layers)
         self.held = nn.ModuleDict({str(block): layers[block] for block in span.indices})
         self.decoder = decoder = copy.copy(parent_of(model, path))
@@ -68,6 +72,7 @@ class StockBlocks(nn.Module):
     def load(
         cls, checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, span: Blocks, dtype: torch.dtype
     ) -> "StockBlocks":
+        """Loads the family's class with every part outside the span left out."""
         stock, paths = language_model_class(config), []
 
         def prune(model: Any, config: PreTrainedConfig) -> None:
@@ -104,9 +109,10 @@ class StockBlocks(nn.Module):
             self._use_own_attention()
 
     def forward(self, batch: PackedBatch, blocks: Blocks) -> torch.Tensor:
-        with attending_by(batch):
-            given = batch.hidden[None], blocks, batch.position_ids, batch.long_rope(), batch.prompted, batch.loras
-            return self.run(*given, cache=batch, use_cache=True)[0][0]
+        long_rope = batch.long_rope()
+        given = batch.hidden[None], blocks, batch.position_ids[None], None if long_rope is None else long_rope[None]
+        with packed_cache(batch) as cache:
+            return self.run(*given, batch.add_prompts, batch.loras, cache=cache, use_cache=True)[0][0]
 
     def run(
         self,
@@ -114,11 +120,11 @@ class StockBlocks(nn.Module):
         blocks: Blocks,
         position_ids: torch.Tensor,
         long_rope: torch.Tensor | None,
-        prompted: Prompter = lambda hidden, _: hidden,
+        add_prompts: AddPrompts = no_prompts,
         loras: LoraBatch | None = None,
         **arguments: Any,
     ) -> tuple[torch.Tensor, Any]:
-        """The decoder prepares each layer's arguments, but the states pass from layer to layer behind its back.
+        """Runs the blocks. The decoder prepares each layer's arguments, but is never shown the real hidden states.
 
         So whatever it does to embeddings before the first layer, or to the result after the last, needs no undoing.
         Returns the states, and the decoder's own output.
@@ -130,7 +136,7 @@ class StockBlocks(nn.Module):
             if blocks.start <= block < blocks.end:
                 layer = self.held[str(block)]
                 with nullcontext() if loras is None else loras.hooked(block, layer):
-                    output = layer(prompted(hidden, block - blocks.start), *args, **kwargs)
+                    output = layer(add_prompts(hidden, block - blocks.start), *args, **kwargs)
                 hidden = output[0] if results else output
             return as_result(passed, results)
 
@@ -143,10 +149,22 @@ class StockBlocks(nn.Module):
         return hidden, output
 
 
+class HfPaged(PagedRunner):
+    name = "stock layers"
+    _stack: StockBlocks
+
+    @classmethod
+    def obstacle(cls, setup: Setup) -> str | None:
+        return None if setup.family.cache == "paged" else "a tiny model of this kind was not exact on a paged cache"
+
+    def _forward(self, batches: Sequence[PackedBatch], blocks: Blocks) -> torch.Tensor:
+        return self._stack.forward(batches[0], blocks)
+
+
 def _longrope(
     stock: nn.Module, limit: int, long_rope: torch.Tensor | None, hidden: torch.Tensor, position_ids: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    """The stock module goes by the furthest position in a pass. Here each token goes by that of its own call."""
+    """Longrope's tables, chosen for each token by its own call. The stock module would go by the whole pass."""
     long_rope = position_ids >= limit if long_rope is None else long_rope | (position_ids >= limit)
     short_tables = stock(hidden, position_ids.clamp(max=limit - 1))
     long_tables = stock(hidden, nn.functional.pad(position_ids, (0, 1), value=limit))

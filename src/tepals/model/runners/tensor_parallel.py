@@ -16,6 +16,8 @@ from tepals.core.extras import import_extra
 from tepals.model.attention.batch import PackedBatch
 from tepals.model.families.traits import Family
 from tepals.model.runners.hf_paged import StockBlocks
+from tepals.model.runners.runner import PagedRunner
+from tepals.model.settings import Setup
 
 
 def _library(module: str = "tensor_parallel") -> Any:
@@ -26,6 +28,7 @@ def _library(module: str = "tensor_parallel") -> Any:
 
 
 def check_splittable(config: PreTrainedConfig, family: Family, shards: int) -> None:
+    """Refuses a split that cannot work. The volunteer asked for it, so no other runner may take its place."""
     config = config.get_text_config(decoder=True)
     if not config.base_model_tp_plan or family.cache != "paged":
         raise InvalidRequestError(f"transformers cannot split {config.model_type}. Drop --tensor_parallel_devices")
@@ -43,7 +46,7 @@ def _sum_everywhere(*parts: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _rules(config: PreTrainedConfig, shards: int) -> Any:
-    """transformers' own plan, in the library's terms. The library's ready-made ones no longer fit its models."""
+    """transformers' own plan of shards, in the library's terms. The library's own do not fit today's models."""
     actions, states, outputs = _library("tensor_parallel.state_actions"), {}, {}
     # The library's ready-made sum cannot be interrupted when a shard fails. This one waits at a barrier, which can.
     total = _library("tensor_parallel.communications").CollectiveOperation(shards, _sum_everywhere)
@@ -89,7 +92,7 @@ class ParallelBlocks(nn.Module):
         for rank, shard in enumerate(self.parallel.module_shards):
             shard.rank = rank
 
-    def forward(self, *batches: PackedBatch, blocks: Blocks) -> torch.Tensor:
+    def forward(self, batches: Sequence[PackedBatch], blocks: Blocks) -> torch.Tensor:
         """Takes a batch for each device. With one shared cache, the shards would overwrite each other's heads."""
         try:
             return torch.as_tensor(self.parallel(list(batches), blocks))
@@ -97,3 +100,19 @@ class ParallelBlocks(nn.Module):
             for barrier in self.parallel.module_shards[0].barriers():
                 barrier.reset()
             raise
+
+
+class TensorParallel(PagedRunner):
+    name = "parallel layers"
+    _stack: ParallelBlocks
+
+    @classmethod
+    def obstacle(cls, setup: Setup) -> str | None:
+        return None if len(setup.settings.devices) > 1 else "there is one device (see --tensor_parallel_devices)"
+
+    @classmethod
+    def arrange(cls, stock: Any, setup: Setup) -> nn.Module:
+        return ParallelBlocks(stock, setup.settings.devices)
+
+    def _forward(self, batches: Sequence[PackedBatch], blocks: Blocks) -> torch.Tensor:
+        return self._stack.forward(batches, blocks)

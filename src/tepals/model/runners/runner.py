@@ -1,0 +1,103 @@
+"""What every runner offers. A runner computes a span's blocks for some segments, against the span's KV cache."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from tepals.core.blocks import Blocks
+from tepals.model.attention.backend import AttentionBackend
+from tepals.model.attention.batch import PackedBatch, Segment
+from tepals.model.attention.pool import PagePool
+from tepals.model.attention.sdpa import SdpaAttention, UncachedAttention
+from tepals.model.checkpoint.prequantized import published_quant_type, stays_quantized
+from tepals.model.families.traits import traits_of
+from tepals.model.linear.autotune import BLOCK_WORKLOAD, tune
+from tepals.model.settings import Setup
+
+_QUANTIZED_BYTES = {"int8": 1.02, "nf4": 0.57}  # a weight, with its part of the scales
+
+
+class Runner(ABC):
+    """The class methods need no weights, so they can plan a server. An instance is bound to weights and pools."""
+
+    name: ClassVar[str]  # as the log puts it
+    accepts_all: ClassVar[bool] = True  # if not, a later runner that shares its weights gets the other segments
+    batches: ClassVar[bool] = True  # whether a pass may have the segments of several sessions
+
+    @classmethod
+    @abstractmethod
+    def obstacle(cls, setup: Setup) -> str | None:
+        """Why it cannot run this model with these settings, or None if it can."""
+
+    @classmethod
+    def weight_bytes(cls, setup: Setup) -> float:
+        """The most that a weight of a matrix takes, once it is loaded."""
+        quant_type = published_quant_type(setup.config) or setup.settings.quant_type
+        return _QUANTIZED_BYTES.get(quant_type, setup.settings.dtype.itemsize)
+
+    @classmethod
+    def arrange(cls, stock: Any, setup: Setup) -> nn.Module:
+        """Turns the `StockBlocks` that transformers has loaded into the module that this runner holds weights in."""
+        module: nn.Module = stock
+        return module
+
+    @classmethod
+    def install_kernels(cls, blocks: nn.Module, setup: Setup, model_id: str) -> Counter[str]:
+        """Moves the matrices to the quickest exact kernel. Returns how many run on each."""
+        settings = setup.settings
+        magnifies_rounding = traits_of(setup.text_config).ill_conditioned and settings.dtype == torch.float32
+        if not settings.tuned or settings.quant_type != "none" or stays_quantized(setup.config) or magnifies_rounding:
+            return Counter()
+        return tune(blocks, model_id, BLOCK_WORKLOAD)
+
+    def __init__(self, setup: Setup, stack: Any, pools: Sequence[PagePool]) -> None:
+        """`stack` is what `arrange` returned, and there is a pool for each device."""
+        self._setup = setup
+        self._stack = stack
+        self._pools = pools
+
+    def accepts(self, segment: Segment) -> bool:
+        return True
+
+    @abstractmethod
+    def run(self, segments: Sequence[Segment], blocks: Blocks) -> Sequence[torch.Tensor]:
+        """One forward pass. Returns each segment's output, on the CPU."""
+
+    @abstractmethod
+    def run_uncached(self, segment: Segment, blocks: Blocks) -> torch.Tensor:
+        """Runs whole sequences for training, under the caller's autograd mode. The output stays on the device."""
+
+    def state_bytes(self, blocks: Blocks) -> int | None:
+        """What a row's cache takes after its first token, if sessions have caches of their own. None if it is paged."""
+        return None
+
+
+class PagedRunner(Runner):
+    """Packs all segments into one sequence, and keeps their KV caches in the pools."""
+
+    _backend: type[AttentionBackend] = SdpaAttention
+
+    def run(self, segments: Sequence[Segment], blocks: Blocks) -> Sequence[torch.Tensor]:
+        batches = self._pack(segments, self._backend)
+        return batches[0].unpack(self._forward(batches, blocks).cpu())
+
+    def run_uncached(self, segment: Segment, blocks: Blocks) -> torch.Tensor:
+        batches = self._pack([segment], UncachedAttention)
+        return batches[0].unpack(self._forward(batches, blocks))[0]
+
+    def _pack(self, segments: Sequence[Segment], backend: type[AttentionBackend]) -> list[PackedBatch]:
+        dtype = self._setup.settings.dtype
+        return [PackedBatch(segments, self._pools, shard, dtype, backend) for shard in range(len(self._pools))]
+
+    @abstractmethod
+    def _forward(self, batches: Sequence[PackedBatch], blocks: Blocks) -> torch.Tensor:
+        """Takes a batch for each device, and returns [tokens, hidden size]."""
+
+
+def first_obstacle(obstacles: Mapping[str, object]) -> str | None:
+    """The first reason whose condition holds."""
+    return next((reason for reason, holds in obstacles.items() if holds), None)

@@ -1,0 +1,66 @@
+"""What a span is asked to be, and all that decides how it can be run."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers import PreTrainedConfig
+
+from tepals.core.blocks import Blocks
+from tepals.core.errors import InvalidRequestError
+from tepals.core.limits import PAGE_TOKENS
+from tepals.core.sanitize import one_line
+from tepals.model.families.traits import Family
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpanSettings:
+    blocks: Blocks
+    devices: tuple[torch.device, ...]  # with several, each block is split over them
+    dtype: torch.dtype
+    cache_tokens: int = PAGE_TOKENS
+    quant_type: str = "none"
+    tuned: bool = True  # False keeps to transformers' layers and torch's own matrix product
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the table of runners is asked about. It can be made before any weights are downloaded."""
+
+    config: PreTrainedConfig
+    family: Family
+    settings: SpanSettings
+    fits_bfloat16: bool  # whether bfloat16 holds every matrix exactly. The config's word, until they are loaded
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, family: Family, settings: SpanSettings) -> Self:
+        return cls(config, family, settings, config.dtype == torch.bfloat16)
+
+    @classmethod
+    def nominal(cls, config: PreTrainedConfig, dtype: torch.dtype, quant_type: str = "none") -> Self:
+        """transformers' own layers on no machine in particular, for a block's size in some precision."""
+        settings = SpanSettings(blocks=Blocks(0, 1), devices=(CPU,), dtype=dtype, quant_type=quant_type, tuned=False)
+        return cls.of(config, Family(cache="session", pads=True, results=0), settings)
+
+    @property
+    def text_config(self) -> PreTrainedConfig:
+        return self.config.get_text_config(decoder=True)
+
+    @property
+    def device(self) -> torch.device:
+        return self.settings.devices[0]
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or CPU
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InvalidRequestError(
+            f"The device {name!r} cannot be used ({one_line(str(error), 120)}). Try --device cpu"
+        ) from None
+    return device
