@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test fuzz gpu lint format benchmark constraints
+.PHONY: demo quick test fuzz gpu lint format benchmark constraints
 
 demo: $(INSTALLED)
 	@$(BIN)/tepals demo $(ARGS)
+
+# The Hub's cache is hidden, so that a test which needs a download fails here even on a machine that has the model.
+quick: lint
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=/dev/null $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 # Tests often wait for other processes, so three workers suit two cores.
 test: $(INSTALLED)

@@ -21,11 +21,16 @@ settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_
 settings.load_profile("fuzz" if os.environ.get("FUZZ") else "tepals")
 
 
-_SLOW_FIRST = "demo failover families real_weights serving lifecycle training real_training chaos nat page"
+_SLOW_FIRST = "demo failover families real_weights serving lifecycle training real_training chaos nat page mixed_swarm"
+_SLOW_FIXTURES = {"swarm", "shared", "steady", "babbler", "chromium"}
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A long module that began last would leave the other workers idle."""
+    """Marks the tests that need a swarm. Long modules go first, as one that began last would leave workers idle."""
+    for item in items:
+        if _SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOW_FIRST.split())
 
 
