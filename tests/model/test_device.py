@@ -43,5 +43,7 @@ def test_steps_and_gradients_are_right_and_the_cache_is_on_the_device(llama, dty
     assert (output - expected).norm() < error * expected.norm()
     assert {keys.device.type for keys, _ in span.pools[0].blocks.values()} == {device.type}
     expected.backward(upstream := states(1, 12, seed=1))
-    gradient = finished(TrainingPass(span, Inputs(given), None, BLOCKS, learns=False).backward(upstream, 2))["hidden"]
+    gradient = finished(
+        TrainingPass(span.run_uncached, Inputs(given), None, BLOCKS, learns=False).backward(upstream, 2)
+    )["hidden"]
     assert (gradient - hidden.grad).norm() < error * hidden.grad.norm()

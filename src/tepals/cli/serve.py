@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--torch_dtype",
         choices=options.DTYPES,
-        help="the precision of the blocks (default: the checkpoint's, or float32 on a CPU with room)",
+        help="the precision of the blocks (default: the checkpoint's, but usually float32 on a CPU)",
     )
     add("--quant_type", choices=["none", "int8", "nf4"], help="hold more blocks, inexactly (default: none)")
     add("--tensor_parallel_devices", nargs="+", metavar="DEVICE", help="split each block over these devices")

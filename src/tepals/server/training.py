@@ -106,7 +106,7 @@ class TrainingQueue:
             if gradient.shape != inputs.hidden.shape or not gradient.is_floating_point():
                 raise _bad_gradient(inputs)
         self._backlog.add(link.peer, nbytes := sum(len(tensor.data) for tensor in tensors.values()))
-        training_pass = TrainingPass(self._span, inputs, seeded, blocks, learns)
+        training_pass = TrainingPass(self._span.run_uncached, inputs, seeded, blocks, learns)
         job = TrainingJob(link, request, tensors, training_pass, gradient, nbytes, lora)
         self._queues.setdefault(link.peer, deque()).append(job)
         self._changed.set()

@@ -1,13 +1,12 @@
 """Training passes: forward and backward over whole sequences. They pause after each block, to let inference run."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from tepals.core.blocks import Blocks
 from tepals.model.lora.lora import Lora
-from tepals.model.span import Span
 from tepals.model.states.inputs import Inputs
 
 Work = Generator[None, None, dict[str, torch.Tensor]]
@@ -18,7 +17,7 @@ _Graph = tuple[torch.Tensor, dict[str, torch.Tensor]]  # a block's output, and t
 class TrainingPass:
     """The forward, and perhaps then the backward, of one micro-batch through some blocks."""
 
-    span: Span
+    run: Callable[[Inputs, Lora | None, Blocks], torch.Tensor]  # a span's `run_uncached`
     inputs: Inputs
     lora: Lora | None
     blocks: Blocks
@@ -36,7 +35,7 @@ class TrainingPass:
             else:
                 self._trail.append((block, hidden))
                 with torch.no_grad():
-                    hidden = self.span.run_uncached(self.inputs.for_part(block, self.blocks, hidden), self.lora, block)
+                    hidden = self.run(self.inputs.for_part(block, self.blocks, hidden), self.lora, block)
         return {"hidden": hidden.detach().to("cpu", self.inputs.hidden.dtype)}
 
     def backward(self, gradient: torch.Tensor, graphs: int) -> Work:
@@ -62,7 +61,7 @@ class TrainingPass:
         own = replace(own, hidden=leaves["hidden"], prompts=leaves.get("prompts"))
         part = part and replace(part, weights=leaves.get("adapter", part.weights))
         with torch.enable_grad():
-            return self.span.run_uncached(own, part, block), leaves
+            return self.run(own, part, block), leaves
 
 
 def _leaf(tensor: torch.Tensor) -> torch.Tensor:
