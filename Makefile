@@ -19,7 +19,7 @@ test: $(INSTALLED)
 fuzz: $(INSTALLED)
 	FUZZ=1 $(BIN)/python -m pytest --numprocesses auto --timeout 0 -m hypothesis $(ARGS)
 
-# Needs only torch, transformers and pytest: CONTRIBUTING.md has the install command.
+# Needs no hivemind and no .venv: CONTRIBUTING.md has the install command.
 gpu:
 	PYTHONPATH=src $(PYTHON) -m pytest --confcutdir tests/model tests/model/runners/test_cuda_graph.py tests/model/test_device.py
 	PYTHONPATH=src $(PYTHON) -m benchmarks.span $(ARGS)

@@ -66,7 +66,8 @@ def load_span(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | N
 
 def tuned_span(setup: Setup, stack: nn.Module, model_id: str) -> Span:
     """Puts loaded blocks on the kernels that their quickest runner wants. `model_id` keys the autotuner's memory."""
-    if setup.settings.tuned and setup.settings.dtype == torch.float32 and Native.is_available(setup.device):
+    settings = setup.settings
+    if settings.tuned and settings.dtype == torch.float32 and all(map(Native.is_available, settings.devices)):
         fits = all(fits_bfloat16(getattr(*place).weight) for place in linear_places(stack))
         setup = replace(setup, fits_bfloat16=fits)
     runner = select(setup).quickest

@@ -1,4 +1,4 @@
-"""What a span is asked to be, and all that decides how it can be run."""
+"""A span's settings, and the `Setup` by which its runners are chosen."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +10,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.sanitize import one_line
+from tepals.model.checkpoint.prequantized import method_of
 from tepals.model.families.traits import Family
 
 CPU = torch.device("cpu")
@@ -32,11 +33,12 @@ class Setup:
     config: PreTrainedConfig
     family: Family
     settings: SpanSettings
-    fits_bfloat16: bool  # whether bfloat16 holds every matrix exactly. The config's word, until they are loaded
+    fits_bfloat16: bool  # whether bfloat16 holds every matrix exactly. Before loading, it is guessed from the config
 
     @classmethod
     def of(cls, config: PreTrainedConfig, family: Family, settings: SpanSettings) -> Self:
-        return cls(config, family, settings, config.dtype == torch.bfloat16)
+        # FP8 weights are expanded by their scales, which gives them more digits.
+        return cls(config, family, settings, config.dtype == torch.bfloat16 and method_of(config) is None)
 
     @classmethod
     def nominal(cls, config: PreTrainedConfig, dtype: torch.dtype, quant_type: str = "none") -> Self:

@@ -42,9 +42,10 @@ class AnyEdits(RuleBasedStateMachine):
 TestAnyEdits = AnyEdits.TestCase
 
 
-def test_compacting_copies_only_the_chunks_that_are_not_yet_full():
-    log, hidden = ReplayLog(), torch.ones(1, 2 * CHUNK_TOKENS + 5, 1)
-    log.append(Chunk(0, Inputs(hidden), {0: hidden}).split())
-    log.append([Chunk(log.end, Inputs(hidden[:, :1]), {0: hidden[:, :1]})])
+def test_compacting_copies_only_the_chunks_that_are_views_or_not_yet_full():
+    log, prompt, whole = ReplayLog(), torch.ones(1, CHUNK_TOKENS + 5, 1), torch.ones(1, CHUNK_TOKENS, 1)
+    log.append([Chunk(0, Inputs(whole), {0: whole})])
+    log.append(Chunk(log.end, Inputs(prompt), {0: prompt}).split())
     storages = [chunk.states[0].untyped_storage().data_ptr() for chunk in log.compacted([0])]
-    assert [storage == hidden.data_ptr() for storage in storages] == [True, True, False]
+    assert storages[0] == whole.data_ptr()
+    assert prompt.data_ptr() not in storages

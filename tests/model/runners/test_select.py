@@ -10,9 +10,13 @@ from tepals.model.attention.batch import Segment
 from tepals.model.families.traits import Family
 from tepals.model.lora.lora import Lora
 from tepals.model.lora.peft_format import layers_of
+from tepals.model.runners.cuda_graph import CudaGraphs
 from tepals.model.runners.fused import Fused
+from tepals.model.runners.hf_cache import HfCache
+from tepals.model.runners.hf_paged import HfPaged
 from tepals.model.runners.native import NativeStep
 from tepals.model.runners.select import RUNNERS, select
+from tepals.model.runners.tensor_parallel import TensorParallel
 from tepals.model.settings import CPU, Setup
 from tepals.model.sizing import BlockSize
 from tepals.model.states.inputs import Inputs
@@ -21,7 +25,8 @@ from tests.spans import BLOCKS, SETTINGS, load, step
 from tests.training import lora_config
 
 CUDA = torch.device("cuda")
-NATIVE, GRAPHS, FUSED, PARALLEL, STOCK, PER_SESSION = (runner.name for runner in RUNNERS)
+NATIVE, GRAPHS, FUSED = NativeStep.name, CudaGraphs.name, Fused.name
+PARALLEL, STOCK, PER_SESSION = TensorParallel.name, HfPaged.name, HfCache.name
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 64, "long_factor": [2.0] * 64, "factor": 2.0}
 
 
@@ -37,6 +42,7 @@ def setup_of(family="llama", cache="paged", config=None, **settings):
         ({"dtype": torch.bfloat16}, [FUSED], ["--torch_dtype", "device is cpu"]),
         ({"quant_type": "nf4"}, [FUSED], ["--quant_type", "device is cpu"]),
         ({"config": {"dtype": torch.float16}}, [FUSED], ["checkpoint's are not", "cpu"]),
+        ({"config": {"quantization_config": {"quant_method": "fp8"}}}, [FUSED], ["checkpoint's are not", "cpu"]),
         ({"config": {"hidden_act": "gelu"}}, [FUSED], ["gelu", "cpu"]),
         ({"config": {"head_dim": 20}}, [FUSED], ["heads of size 20", "cpu"]),
         ({"config": {"intermediate_size": 97}}, [FUSED], ["width of 97", "cpu"]),

@@ -10,7 +10,7 @@ Order = tuple[int, ...] | None  # row i becomes a copy of row order[i]. None lea
 
 
 class Cursor:
-    """It changes only after a step has succeeded, so one that raises leaves the session as it was."""
+    """A session moves its cursor only once a step has succeeded. So a step that raises can simply be tried again."""
 
     def __init__(self) -> None:
         self.position = 0

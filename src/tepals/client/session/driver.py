@@ -95,7 +95,8 @@ class Driver:
 
     def close(self, error: BaseException | None = None) -> None:
         """Closes the route. The steps that are under way end with `error`, and a later one starts on a new route."""
-        self._close_hops(self._pipeline.reset())
+        self._pipeline.reset()
+        self._close_hops(list(self._channels))  # with those of hops that were lost, and have left the route
         self._end_callers(error)
 
     def _advance(self) -> None:

@@ -95,7 +95,7 @@ class Hop:
         self.state = HopState.OPEN
         self.loss = Fault.FAILED, ""  # why it is LOST, once it is
         self.pending: dict[Chunk, Delivery] = {}  # oldest first
-        self.answered_at = 0.0
+        self.answered_at = 0.0  # when it last sent a usable output
         self._session_blocks = session_blocks
         self._oldest_number = 0
         self._cancelled_before = 0  # answers to earlier numbers may still come, and are ignored
@@ -128,8 +128,7 @@ class Hop:
             case Output(number=number) if number < self._cancelled_before:
                 return
             case Output(number=number):
-                self._receive_output(number, frame)
-                self.answered_at = now
+                self._receive_output(number, frame, now)
             case Missed(number=number) if number == self._oldest_number and self.pending:
                 if self.pending[oldest := next(iter(self.pending))] is Delivery.CHECKED:
                     self.pending[oldest] = Delivery.MISSED
@@ -204,7 +203,7 @@ class Hop:
         self.key_is_shared = True
         return Target(self.span.peer_id, self.key, self._number(chunk))
 
-    def _receive_output(self, number: int, frame: Frame) -> None:
+    def _receive_output(self, number: int, frame: Frame, now: float) -> None:
         chunk = next(itertools.islice(self.pending, len(self._outputs), None), None)
         if not chunk or self.pending[chunk] is Delivery.UNSENT or number != self._oldest_number + len(self._outputs):
             self.lose(Fault.FAILED, "it sent an output that nobody asked for")
@@ -212,6 +211,7 @@ class Hop:
             self.lose(Fault.FAILED, "it sent an output that is misshapen or not finite")
         elif self.state is not HopState.LOST:
             self._outputs.append(output)
+            self.answered_at = now
 
 
 def _checked_output(frame: Frame, like: torch.Tensor, keep: int | None) -> torch.Tensor | None:

@@ -103,7 +103,7 @@ class ReplayLog:
     def compacted(self, edges: Collection[int]) -> list[Chunk]:
         """The log as full-sized chunks with no reorderings, which have only the states that enter the blocks `edges`.
 
-        A chunk that is already so is not copied, which spares most of a prompt.
+        A chunk that is already so is not copied again.
         """
         known = [edge for edge in edges if all(edge in chunk.states for chunk in self._chunks)]
         compacted = []
@@ -138,7 +138,9 @@ def _regrouped(chunks: Sequence[Chunk]) -> list[Chunk]:
 
 
 def _joined(chunks: Sequence[Chunk]) -> Chunk:
-    if len(chunks) == 1:
+    """A chunk that owns its memory. A view would keep all of a long prompt alive, uncounted, in the prefix cache."""
+    tensors = chunks[0].inputs.hidden, *chunks[0].states.values()
+    if len(chunks) == 1 and all(each.untyped_storage().nbytes() == each.nbytes for each in tensors):
         return chunks[0]
     states = {edge: torch.cat([chunk.states[edge] for chunk in chunks], 1) for edge in chunks[0].states}
     position_ids = torch.cat([chunk.inputs.positions(chunk.position) for chunk in chunks], 1)

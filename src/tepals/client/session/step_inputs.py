@@ -36,4 +36,4 @@ def as_one_call(inputs: Inputs, config: PreTrainedConfig, position: int) -> Inpu
     if inputs.mask is not None and not config.pads:
         raise InvalidRequestError(f"{config.model_type} is not exact with padding when split. Run each row alone")
     limit = short_rope_limit(config)
-    return inputs.reaching(int(inputs.positions(position).max()) + 1, limit) if limit else inputs
+    return inputs.with_long_rope(int(inputs.positions(position).max()) + 1, limit) if limit else inputs

@@ -69,7 +69,7 @@ class Connection:
             future.cancel()  # after Ctrl-C
 
     def promise(self, future: Future[Any], action: Callable[[], None]) -> None:
-        """Does `action` on the loop. If the loop ends before that has led to `future`'s result, it is cancelled."""
+        """Runs `action` on the loop, to set `future` sooner or later. If the loop ends first, `future` is cancelled."""
 
         def act() -> None:
             try:

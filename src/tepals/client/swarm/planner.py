@@ -41,7 +41,7 @@ class Planner:
     _warned: set[str] = field(default_factory=set)
 
     async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:
-        """A route over `blocks` on which every server has taken a link."""
+        """Finds a route over `blocks` and dials its servers. It tries other routes until all of one's answer."""
         while True:
             if links := await self._link_all(await self.route(blocks, mode)):
                 return links

@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 _KINDS: tuple[CacheKind, ...] = ("paged", "session", "stepwise")
 _EDGES = (0, 7, 8, 13, 14, 15, 18, 19)  # of the steps: prefill in three chunks, decoding, and a window of drafts
-_PADDING = 9  # which reaches into the last of them
+_PADDING = 9  # tokens of padding in one row: enough to reach into the third chunk of the prefill
 _SWAP_AT = 14  # where the two rows change places, as beams do
 _TOLERANCE = 1e-3  # of the logits' spread. Rounding stays far below it, and a fault goes far above
 
@@ -109,7 +109,7 @@ class _Trial:
             raise tiny.NoTinyModelError(f"a tiny model of its kind does not run ({tiny.describe(error)})") from error
 
     def best_family(self) -> Family:
-        """The quickest kind of cache that is exact. Rounding can tip a tie of experts, so a miss is tried twice."""
+        """The quickest kind of cache that is exact. One that fails gets a second try: rounding may change an expert."""
         fault, second = "", None
         for pads, kind in itertools.product((True, False), _KINDS):
             family = Family(cache=kind, pads=pads, results=self._results)
@@ -190,7 +190,7 @@ class _Trial:
                 rows = rows.flip(0) if order else rows
                 given = {} if position_ids is None else {"position_ids": position_ids[rows, start:end]}
                 inputs = Inputs(torch.empty(2, end - start, 0), mask[rows, start:end].byte(), given.get("position_ids"))
-                inputs = inputs.reaching(_EDGES[-1], short_rope_limit(self._config))
+                inputs = inputs.with_long_rope(_EDGES[-1], short_rope_limit(self._config))
                 table = [[2 * row, 2 * row + 1][: pages_for(end)] for row in rows.tolist()]
                 step = Segment(inputs, start, table, padded=family.pads, order=order)
                 cache, ids = CountingCache(partial(int, start)), self._ids[rows, start:end]

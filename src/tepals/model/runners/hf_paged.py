@@ -41,7 +41,7 @@ class Absent(nn.Module):
         return given if isinstance(given, torch.Tensor) and given.ndim == 3 else torch.zeros(())
 
 
-def _weighty_siblings(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
+def _siblings_with_weights(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
     """Every part with weights that is not on the way to the blocks."""
     for step in path.split("."):
         for name, part in list(model._modules.items()):
@@ -62,7 +62,9 @@ class StockBlocks(nn.Module):
         self._labels = labels_of(layers)
         self.held = nn.ModuleDict({str(block): layers[block] for block in span.indices})
         self.decoder = decoder = copy.copy(parent_of(model, path))
-        decoder._modules = decoder._modules | {name: Absent() for _, name in _weighty_siblings(decoder, self._name)}
+        decoder._modules = decoder._modules | {
+            name: Absent() for _, name in _siblings_with_weights(decoder, self._name)
+        }
         decoder._modules[self._name] = nn.ModuleList()
         self._takes_positions = "position_ids" in inspect.signature(decoder.forward).parameters
         self._plain_attention = decoder.config._attn_implementation
@@ -78,7 +80,7 @@ class StockBlocks(nn.Module):
         def prune(model: Any, config: PreTrainedConfig) -> None:
             stock.__init__(model, config)
             paths.append(find_layers(model))
-            for parent, name in _weighty_siblings(model, paths[0]):
+            for parent, name in _siblings_with_weights(model, paths[0]):
                 setattr(parent, name, Absent())
             layers = model.get_submodule(paths[0])
             for block, labels in enumerate(labels_of(layers)):
@@ -164,7 +166,7 @@ class HfPaged(PagedRunner):
 def _longrope(
     stock: nn.Module, limit: int, long_rope: torch.Tensor | None, hidden: torch.Tensor, position_ids: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    """Longrope's tables, chosen for each token by its own call. The stock module would go by the whole pass."""
+    """Longrope's short or long tables, for each token. The stock module picks one for all the sessions in a pass."""
     long_rope = position_ids >= limit if long_rope is None else long_rope | (position_ids >= limit)
     short_tables = stock(hidden, position_ids.clamp(max=limit - 1))
     long_tables = stock(hidden, nn.functional.pad(position_ids, (0, 1), value=limit))

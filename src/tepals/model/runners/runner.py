@@ -41,7 +41,10 @@ class Runner(ABC):
 
     @classmethod
     def arrange(cls, stock: Any, setup: Setup) -> nn.Module:
-        """Turns the `StockBlocks` that transformers has loaded into the module that this runner holds weights in."""
+        """Turns the `StockBlocks` that transformers has loaded into the module that this runner holds weights in.
+
+        That module, or one in it for each device, has a `ModuleDict` named `held`: its blocks, by their numbers.
+        """
         module: nn.Module = stock
         return module
 

@@ -68,7 +68,7 @@ class Inputs:
             return self.position_ids
         return torch.arange(start, start + self.length).expand(self.rows, -1)
 
-    def reaching(self, end: int, limit: int | None) -> "Inputs":
+    def with_long_rope(self, end: int, limit: int | None) -> "Inputs":
         """Marks all tokens for longrope's long factors if `end`, where the call's positions stop, is past `limit`.
 
         transformers picks the factors for a whole call, so the mark must survive cutting the call into chunks.
