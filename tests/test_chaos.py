@@ -1,4 +1,8 @@
+import pytest
+
 from benchmarks.chaos import FAULTS, Chaos
+
+pytestmark = pytest.mark.slow
 
 
 def test_nothing_is_wrong_hung_or_failed_through_one_of_each_fault(swarm, llama):

@@ -9,6 +9,8 @@ from tepals.sim.answers import servers_needed, summarize
 from tepals.sim.swarm import Simulation
 from tepals.sim.world import GIB, HOUR, World
 
+pytestmark = pytest.mark.slow
+
 SMALL = World(model_blocks=16, block_bytes=GIB, servers={"gpu8": 4, "gpu16": 1}, duration=12 * HOUR)
 
 

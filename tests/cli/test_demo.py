@@ -22,6 +22,8 @@ from tests.models import SMOL, local_model
 from tests.needs import need_program
 from tests.swarm import wait_until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -154,7 +156,9 @@ def test_the_swarm_ends_even_if_the_demo_is_killed(babbler):
 
 def test_ctrl_c_while_the_swarm_starts_prints_no_traceback(babbler):
     command = [sys.executable, "-m", "tepals", "demo", babbler]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as demo:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit ignoring it
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True, "preexec_fn": heed_ctrl_c}
+    with subprocess.Popen(command, **options) as demo:
 
         def importing():
             children = psutil.Process(demo.pid).children()

@@ -17,6 +17,8 @@ from tepals.model.checkpoint.checkpoint import Checkpoint
 from tests.gateway.callers import HELLO, metric, start_gateway
 from tests.models import SMOL, assert_close, local_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def tiny(shared, babbler):

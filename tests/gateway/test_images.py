@@ -27,6 +27,8 @@ from tepals.gateway.images import read_image
 from tests.gateway.callers import start_gateway
 from tests.models import SMOL, assert_close, assert_same, exactly
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "这张图片里有什么"
 SIZES = {
     "hidden_size": 64,

@@ -18,6 +18,8 @@ from tests.gateway.callers import ENDLESS, HELLO, metric, start_gateway
 from tests.models import local_model
 from tests.swarm import record_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_killed_server_changes_nothing_and_with_no_spare_its_blocks_are_named(swarm, babbler, tmp_path):
     (slow := tmp_path / "slow").touch()

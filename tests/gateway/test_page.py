@@ -11,6 +11,8 @@ from tests.browser import HOSTILE
 from tests.gateway.callers import metric, start_gateway
 from tests.swarm import wait_until
 
+pytestmark = pytest.mark.slow
+
 STORED_IN_FORMAT_1 = {"id": "a", "updated": 1, "messages": [{"role": "user", "content": "Old question"}]}
 
 

@@ -18,6 +18,8 @@ from tepals.gateway.requests import ChatRequest, Function
 from tepals.gateway.tools import FORMATS, ToolCallParser, format_in
 from tests.models import SMOL
 
+pytestmark = pytest.mark.slow
+
 CITY = {"properties": {"city": {"$ref": "#/$defs/name"}}, "required": ["city"], "$defs": {"name": {"type": "string"}}}
 FUNCTIONS = [Function(name="weather", parameters=CITY), Function(name="now")]
 CALLS = [("weather", {"city": "東京}"}), ("now", {})]

@@ -19,6 +19,8 @@ from tepals.server.plan import load_first_span, make_plan
 from tests.models import SMOL, llama_config
 from tests.swarm import family
 
+pytestmark = pytest.mark.slow
+
 CPU, MIB = torch.device("cpu"), 1 << 20
 
 

@@ -21,6 +21,8 @@ from tests.models import tokens
 from tests.records import record_for
 from tests.swarm import wait_until
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
 EAGER = ["--update_period", "1"]
 

@@ -2,11 +2,14 @@
 
 from functools import partial
 
+import pytest
 from playwright.sync_api import expect
 
 from tests import sabotage
 from tests.browser import HOSTILE
 from tests.swarm import free_port
+
+pytestmark = pytest.mark.slow
 
 
 def test_an_open_page_goes_from_empty_to_broken_to_healthy_to_broken(swarm, llama, page):

@@ -15,6 +15,8 @@ from tepals.net.libp2p import DHTID, DHTLocalStorage, DictionaryDHTValue
 from tepals.net.node import Node, NodeConfig
 from tests.records import record_for
 
+pytestmark = pytest.mark.slow
+
 
 def on_nodes(count, test):
     async def run():

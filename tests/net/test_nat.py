@@ -12,6 +12,8 @@ from tepals.net import node
 from tests.models import assert_close, local_blocks, states
 from tests.needs import need_program, need_root
 
+pytestmark = pytest.mark.slow
+
 WAN, ROUTER, HOME = (f"tepals-{os.getpid()}-{name}" for name in ("wan", "router", "home"))
 FORWARDED_PORT = 4002
 OFTEN = ["--update_period", "2"]

@@ -17,6 +17,8 @@ from tests.models import assert_close, tokens
 from tests.net.test_directory import record_for
 from tests.swarm import Swarm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def private(tmp_path_factory, llama):

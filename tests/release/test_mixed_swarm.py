@@ -14,6 +14,8 @@ from tests.release.versions import VERSIONS, both_versions, join
 from tests.swarm import record_of, wait_until
 from tests.training import assert_near, left_padded, with_lora
 
+pytestmark = pytest.mark.slow
+
 ROUTE = {"0:2": "released", "2:4": "current", "4:6": "released", "6:8": "current"}
 OTHER = dict(zip(VERSIONS, reversed(VERSIONS), strict=True))
 

@@ -13,6 +13,8 @@ from tests.models import assert_close, tokens
 from tests.release import programs, surface
 from tests.release.versions import VERSIONS, join
 
+pytestmark = pytest.mark.slow
+
 BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)

@@ -17,6 +17,8 @@ from tests.release.versions import Released, join
 from tests.swarm import PATIENCE, wait_until
 from tests.training import lora_config
 
+pytestmark = pytest.mark.slow
+
 NAME = "someone/model"
 LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
 

@@ -17,6 +17,8 @@ from tests.models import OnToken, assert_close, assert_same, exactly, tokens
 from tests.needs import need_program
 from tests.swarm import free_port, record_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 PROMPT = tokens(1, 8)
 RESTLESS = ["--mean_balance_check_period", "0.5", "--update_period", "1", "--expiration", "5"]
 

@@ -16,6 +16,8 @@ from tests import sabotage, simulated_device
 from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, local_model, states, tokens
 from tests.swarm import record_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 WIDEST = llama_config().intermediate_size
 
 

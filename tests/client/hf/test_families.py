@@ -12,6 +12,8 @@ from tests.models import OnToken, assert_close, assert_same, exactly
 from tests.swarm import record_of, wait_until
 from tests.training import assert_same_gradients, left_padded, share_lora
 
+pytestmark = pytest.mark.slow
+
 PAGED = "mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gemma3 phi3 gpt_oss deepseek_v3 glm4_moe olmo2 granite"
 UNPAGED = "bloom falcon qwen3_next qwen3_5"
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [3.0] * 48, "rope_theta": 100.0}

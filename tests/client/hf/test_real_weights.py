@@ -12,6 +12,8 @@ from tepals.model.linear.kernels import KernelLinear, Native, Packed16
 from tests.models import GPT2, SMOL, assert_close, assert_same, exactly, local_model
 from tests.swarm import Swarm
 
+pytestmark = pytest.mark.slow
+
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SPANS = {SMOL: ["0:10", "10:20", "20:30"], GPT2: ["0:5", "5:12"]}
 TEXTS = ["The capital of France is", "Once upon a time, in a small village at the edge of a great forest, there lived"]

@@ -14,6 +14,8 @@ from tests import sabotage
 from tests.models import assert_close, llama_config, save_random, states, tokens
 from tests.swarm import PATIENCE, record_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_copies_of_a_folder_are_one_model(swarm, llama, local, tmp_path):
     swarm.serve(llama, "0:4")

@@ -15,6 +15,8 @@ from tepals.client.text.sampling import Sampler, Sampling
 from tepals.client.text.stream import Detokenizer, StopMatcher
 from tests.models import SMOL
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["byte level", "sentencepiece"]
 
 

@@ -15,6 +15,8 @@ from tests.models import SMOL, assert_close, local_model
 from tests.swarm import Swarm
 from tests.training import share_lora
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 

@@ -48,6 +48,7 @@ def test_a_model_is_its_weights_and_the_settings_that_compute(llama, copy):
     assert len({fingerprint(llama), other_weights, fingerprint(copy)}) == 3
 
 
+@pytest.mark.slow
 def test_a_hub_model_and_a_folder_with_its_files_are_one_model(tmp_path):
     hub = Checkpoint(SMOL)
     hub.fetch()

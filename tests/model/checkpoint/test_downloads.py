@@ -12,6 +12,8 @@ from tepals.model.checkpoint.checkpoint import Checkpoint
 from tests.hub import Hub, use_hub
 from tests.models import assert_close, local_model, tokens
 
+pytestmark = pytest.mark.slow
+
 NAME = "someone/model"
 
 

@@ -17,6 +17,8 @@ from tepals.model.sizing import BlockSize
 from tests.models import assert_close, llama_config, save_random, tokens
 from tests.training import assert_near, gradients
 
+pytestmark = pytest.mark.slow
+
 
 def rewrite(folder, change, settings):
     weights, config = Path(folder, "model.safetensors"), Path(folder, "config.json")

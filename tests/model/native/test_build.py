@@ -11,6 +11,8 @@ from tepals.model.native import bindings, build
 from tepals.model.result_cache import cache_folder
 from tests.needs import need_program, need_root
 
+pytestmark = pytest.mark.slow
+
 REPORT = "from tepals.model.native.bindings import why_unavailable; print(why_unavailable())"
 
 

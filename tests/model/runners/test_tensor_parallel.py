@@ -11,6 +11,8 @@ from tepals.model.sizing import BlockSize
 from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, assert_same, exactly, llama_config, local_blocks, save_random, states, tokens
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_cpu_shards_serve_exactly(swarm, llama, local):
     (server,) = swarm.serve(llama, "0:8", flags=["--tensor_parallel_devices", "cpu", "cpu", "--throughput", "eval"])
