@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tepals.core.pages import pages_for
+from tepals.model.attention import sdpa
 from tepals.model.attention.backend import Row, Scoring
 from tepals.model.attention.native import NativeAttention
 from tepals.model.attention.pool import PagePool
@@ -21,19 +22,20 @@ def sequence(length, seed):
     return *states, torch.arange(length) % 11 != 5 if seed % 2 else torch.ones(length, dtype=torch.bool)
 
 
-def written_out(queries, keys, values, attended, window=0):
+def written_out(queries, keys, values, attended, window=0, cap=None):
     keys, values = (each.repeat_interleave(HEADS // KEY_HEADS, 1) for each in (keys, values))
     behind = torch.arange(len(keys))[:, None] - torch.arange(len(keys))
     visible = (behind >= 0) & (behind < (window or len(keys))) & attended
-    weights = (torch.einsum("qhd,khd->hqk", queries, keys) * SCALE).masked_fill(~visible, -torch.inf).softmax(-1)
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) * SCALE
+    weights = (scores if cap is None else cap * (scores / cap).tanh()).masked_fill(~visible, -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
 
-def run(backend, pool, rows, sequences):
+def run(backend, pool, rows, sequences, cap=None):
     parts = [[each[row.position : row.end] for each in whole] for row, whole in zip(rows, sequences, strict=True)]
     queries, keys, values, attended = map(torch.cat, zip(*parts, strict=True))
     attention = backend(rows, attended, pool, torch.float32)
-    return attention.attend(queries, *attention.store(0, keys, values), Scoring(SCALE))
+    return attention.attend(queries, *attention.store(0, keys, values), Scoring(SCALE, cap))
 
 
 @pytest.mark.parametrize(("backend", "window"), [(SdpaAttention, 0), (SdpaAttention, 18), (NativeAttention, 0)])
@@ -57,3 +59,18 @@ def test_uncached_attention_leaves_the_pool_alone():
     output = run(UncachedAttention, pool, [Row([], 0, 40, False)] * 2, sequences)
     torch.testing.assert_close(output, torch.cat([written_out(*whole, 18) for whole in sequences]))
     assert not pool.blocks
+
+
+@pytest.mark.parametrize(("window", "cap"), [(0, None), (150, None), (0, 2.0)])
+def test_a_long_training_row_has_exact_gradients_and_keeps_no_scores(monkeypatch, window, cap):
+    monkeypatch.setattr(sdpa, "MOST_SCORES", 100_000)
+    length = 2 * sdpa.TRAINING_QUERIES + 1
+    sequences, kept = [sequence(length, seed) for seed in range(2)], []
+    leaves = [each.requires_grad_() for whole in sequences for each in whole[:3]]
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.nbytes) or each, lambda each: each):
+        output = run(UncachedAttention, PagePool(1, CPU, window), [Row([], 0, length, True)] * 2, sequences, cap)
+    assert sum(kept) == sum(leaf.nbytes for leaf in leaves)
+    expected = torch.cat([written_out(*whole, window, cap) for whole in sequences])
+    torch.testing.assert_close(output, expected)
+    gradient = torch.randn(output.shape, generator=torch.Generator().manual_seed(9))
+    torch.testing.assert_close(*(torch.autograd.grad(each, leaves, gradient) for each in (output, expected)))

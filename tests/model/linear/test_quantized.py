@@ -6,6 +6,7 @@ from torch.nn.functional import linear
 
 import tepals
 from tepals.core.extras import import_extra
+from tepals.model.linear import quantized
 from tepals.model.linear.kernels import KERNELS, KernelLinear
 from tepals.model.linear.quantized import QUANTIZED
 from tests.models import assert_close, tokens
@@ -59,3 +60,14 @@ def test_each_kernel_gives_the_gradient_of_its_own_product_even_after_inference(
     states, gradient = torch.randn(2, 3, 160, requires_grad=True), torch.randn(2, 3, 96)
     layer(states).backward(gradient)
     assert_near(states.grad, gradient @ matrix.t(), 4e-3 if kernel.tolerance else 1e-5)  # a product's 16-bit result
+
+
+@pytest.mark.parametrize("kernel", [*QUANTIZED["int8"], *QUANTIZED["nf4"]], ids=lambda kernel: kernel.name)
+def test_tiles_give_the_product_and_the_gradient_of_the_whole_matrix(kernel, monkeypatch):
+    torch.manual_seed(0)
+    packed, states, gradient = kernel(torch.randn(208, 150), None), torch.randn(2, 3, 150), torch.randn(2, 3, 208)
+    product, matrix = packed(states), packed.unpack()
+    monkeypatch.setattr(quantized, "_CPU_TILE_WEIGHTS", 1)  # so 64 rows or columns each, and fewer in the last
+    monkeypatch.setattr(kernel, "unpack", None)
+    assert_near(packed(states), product, 1e-5)
+    assert_near(packed.back(gradient), gradient @ matrix, 1e-5)

@@ -1,16 +1,20 @@
 """Attention by torch's `scaled_dot_product_attention`, which needs each row's context gathered into one tensor."""
 
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import once_differentiable
 from torch.nn.functional import scaled_dot_product_attention
 
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.pages import pages_for
 from tepals.model.attention.backend import AttentionBackend, Row, Scoring
 from tepals.model.attention.pool import PagePool
+
+TRAINING_QUERIES = 128  # of a row, that attend in one call of a training pass
+MOST_SCORES = 8 << 20  # that are computed outright at once, unless one query of each row has more
 
 _SHORT_CONTEXT = 64  # contexts up to this long attend together; longer ones, with those within a factor of two
 
@@ -64,16 +68,67 @@ class SdpaAttention(AttentionBackend):
 
 
 class UncachedAttention(AttentionBackend):
-    """For rows of one length, from position 0. It leaves the pool alone, so gradients can flow."""
+    """For rows of one length, from position 0. It leaves the pool alone, so gradients can flow.
+
+    Long rows attend a chunk of queries at a time, so that memory grows with their length, and not with its square.
+    """
 
     def __init__(self, rows: Sequence[Row], attended: torch.Tensor | None, pool: PagePool, dtype: torch.dtype) -> None:
-        self._group = _masked(rows, None if attended is None else attended.to(pool.device), pool, dtype)
+        self._rows = rows
+        self._attended = None if attended is None else attended.view(len(rows), -1).to(pool.device)
+        self._pool = pool
+        self._dtype = dtype
 
     def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return keys, values
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
-        return attend(self._group, queries, keys, values, scoring)
+        by_row = [states.unflatten(0, (len(self._rows), -1)) for states in (queries, keys, values)]
+        if self._rows[0].length <= TRAINING_QUERIES:
+            return self.attend_last(by_row, scoring).flatten(0, 1)
+        return torch.as_tensor(_Chunked.apply(self, scoring, *by_row)).flatten(0, 1)  # type: ignore[no-untyped-call]
+
+    def attend_last(self, states: Sequence[torch.Tensor], scoring: Scoring) -> torch.Tensor:
+        """Takes the keys and values of the rows' first tokens, and queries for the last of those. All are by row."""
+        queries, keys, values = states
+        length, context = queries.shape[1], keys.shape[1]
+        rows = [row._replace(position=context - length, length=length) for row in self._rows]
+        attended = None if self._attended is None else self._attended[:, :context]
+        group = _masked(rows, attended, self._pool, self._dtype)
+        return attend(group, queries, keys, values, scoring).view(len(rows), length, -1)
+
+
+class _Chunked(torch.autograd.Function):
+    """Causal attention, a chunk of queries at a time. It keeps no scores or masks: backward computes them again."""
+
+    @staticmethod
+    def forward(ctx: Any, attention: UncachedAttention, scoring: Scoring, *states: torch.Tensor) -> torch.Tensor:
+        ctx.attend = lambda chunk: attention.attend_last(chunk, scoring)
+        ctx.save_for_backward(*states)
+        return torch.cat([ctx.attend(chunk) for chunk in _chunks(states)], 1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        states = ctx.saved_tensors
+        sums = [torch.zeros_like(each, dtype=torch.float32) for each in states]
+        for chunk, own_sums, own_gradient in zip(
+            _chunks(states), _chunks(sums), gradient.split(TRAINING_QUERIES, 1), strict=True
+        ):
+            leaves = [each.detach().requires_grad_() for each in chunk]
+            with torch.enable_grad():
+                mixed = ctx.attend(leaves)
+            for total, part in zip(own_sums, torch.autograd.grad(mixed, leaves, own_gradient), strict=True):
+                total.add_(part)
+        return None, None, *(total.to(each.dtype) for total, each in zip(sums, states, strict=True))
+
+
+def _chunks(states: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Views of each chunk's queries, and of the keys and values that they can see."""
+    queries, keys, values = states
+    for start in range(0, queries.shape[1], TRAINING_QUERIES):
+        end = start + TRAINING_QUERIES
+        yield [queries[:, start:end], keys[:, :end], values[:, :end]]
 
 
 def attend(
@@ -81,7 +136,7 @@ def attend(
 ) -> torch.Tensor:
     """Attention for one group. SDPA has no soft cap or sinks, so with those the scores are computed outright."""
     rows, length, context, mask = group
-    heads, size = keys.shape[1:]
+    heads, size = keys.shape[-2:]
     is_plain = scoring.softcap is None and scoring.sinks is None
     keys = keys.view(rows, context, heads, size).transpose(1, 2)
     values = values.view(rows, context, heads, -1).transpose(1, 2)
@@ -90,13 +145,31 @@ def attend(
         folded = queries.view(rows, heads, -1, size)
         return scaled_dot_product_attention(folded, keys, values, mask, scale=scoring.scale).reshape(rows, -1)
     queries = queries.view(rows, length, -1, size).transpose(1, 2)
-    if is_plain:
+    if not is_plain:
+        step = max(1, MOST_SCORES // (rows * queries.shape[1] * context))
+        masks = itertools.repeat(None) if mask is None else mask.split(step, 2)
+        parts = zip(queries.split(step, 2), masks, strict=False)
+        mixed = torch.cat([_attend_outright(part, keys, values, own, scoring) for part, own in parts], 2)
+    elif queries.device.type == "cpu":
         mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale, enable_gqa=True)
     else:
-        scores = (queries.reshape(rows, heads, -1, size) @ keys.mT).view(rows, -1, length, context)
-        weights = _weights(scores.float() * (scoring.scale or size**-0.5), mask, scoring).to(values.dtype)
-        mixed = (weights.reshape(rows, heads, -1, context) @ values).view(rows, -1, length, values.shape[-1])
+        # With both a mask and GQA, CUDA takes a kernel whose temporaries are 30 times the context. So fold here too.
+        folded = queries.reshape(rows, heads, -1, size)
+        mask = None if mask is None else mask.repeat(1, 1, queries.shape[1] // heads, 1)
+        mixed = scaled_dot_product_attention(folded, keys, values, mask, scale=scoring.scale)
+        mixed = mixed.reshape(rows, -1, length, values.shape[-1])
     return mixed.transpose(1, 2).reshape(rows * length, -1)
+
+
+def _attend_outright(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring
+) -> torch.Tensor:
+    """Takes and returns [rows, heads, tokens, head size]."""
+    rows, heads, context, size = keys.shape
+    length = queries.shape[2]
+    scores = (queries.reshape(rows, heads, -1, size) @ keys.mT).view(rows, -1, length, context)
+    weights = _weights(scores.float() * (scoring.scale or size**-0.5), mask, scoring).to(values.dtype)
+    return (weights.reshape(rows, heads, -1, context) @ values).view(rows, -1, length, values.shape[-1])
 
 
 def _weights(scores: torch.Tensor, mask: torch.Tensor | None, scoring: Scoring) -> torch.Tensor:

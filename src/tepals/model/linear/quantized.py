@@ -4,6 +4,7 @@ torch's dynamic int8 product would be quicker on a CPU. It is left out because i
 scale, so that one session's outliers would spoil the others.
 """
 
+import copy
 import logging
 import sys
 from functools import cache
@@ -15,6 +16,8 @@ from tepals.core.extras import import_extra
 from tepals.model.linear.kernels import Kernel
 
 _GROUP = 64  # weights that share a scale, in 4 bits
+_CPU_TILE_WEIGHTS, _ACCELERATOR_TILE_WEIGHTS = 1 << 20, 32 << 20  # an accelerator pays more for each call
+_FUSED_ROWS = 4  # on CUDA, bitsandbytes multiplies this many without dequantising the matrix
 
 
 @cache
@@ -31,12 +34,17 @@ def bitsandbytes() -> Any:
             sys.modules["kernels"] = hidden
 
 
+def tile_bytes(device: torch.device) -> int:
+    """The most that dequantising takes, as it is done a tile at a time. On a CPU it makes several wide temporaries."""
+    return 32 * _CPU_TILE_WEIGHTS if device.type == "cpu" else 4 * _ACCELERATOR_TILE_WEIGHTS
+
+
 class _Quantized(Kernel):
     """The base of the quantised kernels. It pads the input dimension to whole groups, and adds the bias."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         # A row must hold whole groups. Some products refuse one that does not, and bitsandbytes' can misread it.
-        self._inputs = weight.shape[1]
+        self._outputs, self._inputs = weight.shape
         self._padding = (0, -weight.shape[1] % _GROUP)
         super().__init__(self._padded(weight), bias)
 
@@ -46,12 +54,24 @@ class _Quantized(Kernel):
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
-    def _dequantized(self) -> torch.Tensor:
-        """The dequantised matrix. Multiplying by the identity recovers it even from a layout private to torch."""
-        return self._product(self._padded(torch.eye(self._inputs, dtype=self.dtype, device=self.device))).t()
+    def _dequantized(self, outputs: slice) -> torch.Tensor:
+        """Some rows of the matrix, with their padding, in its dtype."""
+        raise NotImplementedError
+
+    def _tiles(self, count: int, width: int) -> list[slice]:
+        """Cuts `count` rows or columns, each of `width` weights, into tiles."""
+        weights = _CPU_TILE_WEIGHTS if self.device.type == "cpu" else _ACCELERATOR_TILE_WEIGHTS
+        step = max(1, weights // width // _GROUP) * _GROUP
+        return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
     def unpack(self) -> torch.Tensor:
-        return self._dequantized()[:, : self._inputs].to(self.dtype)
+        return self._dequantized(slice(0, self._outputs))[:, : self._inputs]
+
+    def back(self, gradient: torch.Tensor) -> torch.Tensor:
+        total = gradient.new_zeros(*gradient.shape[:-1], self._inputs, dtype=torch.float32)
+        for outputs in self._tiles(self._outputs, self._inputs):
+            total += gradient[..., outputs] @ self._dequantized(outputs)[:, : self._inputs]
+        return total.to(gradient.dtype)
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         product = self._product(self._padded(states.flatten(0, -2))).to(self.dtype).view(*states.shape[:-1], -1)
@@ -69,14 +89,17 @@ class BnbInt8(_Quantized):
         state.threshold = 6.0
         state.has_fp16_weights = False
         state.is_training = False
-        state.CB, state.SCB, _ = bitsandbytes().functional.int8_vectorwise_quant(weight.half().contiguous())
+        quantize = bitsandbytes().functional.int8_vectorwise_quant
+        tiles = [quantize(weight[outputs].half().contiguous())[:2] for outputs in self._tiles(*weight.shape)]
+        state.CB, state.SCB = map(torch.cat, zip(*tiles, strict=True))
         return state
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(bitsandbytes().matmul(rows.half(), self.stored.CB, state=self.stored))
 
-    def _dequantized(self) -> torch.Tensor:
-        return torch.mul(self.stored.CB, self.stored.SCB[:, None] / 127)
+    def _dequantized(self, outputs: slice) -> torch.Tensor:
+        levels: torch.Tensor = self.stored.CB[outputs]
+        return levels.to(self.dtype).mul_(self.stored.SCB[outputs, None] / 127)
 
 
 class BnbNf4(_Quantized):
@@ -89,10 +112,22 @@ class BnbNf4(_Quantized):
         return bitsandbytes().functional.quantize_4bit(weight.contiguous(), blocksize=_GROUP, quant_type="nf4")
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(bitsandbytes().matmul_4bit(rows, self.stored[0].t(), self.stored[1]))
+        tiles = self._tiles(self._outputs, self._inputs)
+        is_whole = len(tiles) == 1 or (rows.is_cuda and len(rows) <= _FUSED_ROWS)
+        parts = [self.stored] if is_whole else map(self._part, tiles)
+        products: list[torch.Tensor] = [bitsandbytes().matmul_4bit(rows, levels.t(), state) for levels, state in parts]
+        return products[0] if is_whole else torch.cat(products, 1)
 
-    def _dequantized(self) -> torch.Tensor:
-        return torch.as_tensor(bitsandbytes().functional.dequantize_4bit(*self.stored))
+    def _dequantized(self, outputs: slice) -> torch.Tensor:
+        return torch.as_tensor(bitsandbytes().functional.dequantize_4bit(*self._part(outputs)))
+
+    def _part(self, outputs: slice) -> tuple[torch.Tensor, Any]:
+        """Some rows as a matrix of their own, with no copy: levels and scales both lie row by row."""
+        levels, whole = self.stored
+        state = copy.copy(whole)
+        state.shape = torch.Size([outputs.stop - outputs.start, whole.shape[1]])
+        state.absmax = whole.absmax.view(self._outputs, -1)[outputs].flatten()
+        return levels.view(self._outputs, -1)[outputs].view(-1, 1), state
 
 
 class PackedInt8(_Quantized):
@@ -109,8 +144,9 @@ class PackedInt8(_Quantized):
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), *self.stored)
 
-    def _dequantized(self) -> torch.Tensor:
-        return torch.mul(self.stored[0], self.stored[1].float()[:, None])
+    def _dequantized(self, outputs: slice) -> torch.Tensor:
+        levels, scales = self.stored
+        return torch.mul(levels[outputs], scales[outputs, None].float()).to(self.dtype)
 
 
 class PackedInt4(_Quantized):
@@ -130,6 +166,19 @@ class PackedInt4(_Quantized):
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch._weight_int4pack_mm_for_cpu(rows.bfloat16().contiguous(), *self.stored)
+
+    def _columns(self, inputs: slice) -> torch.Tensor:
+        """Some columns of the matrix. Its layout is private to torch, so rows of the identity pick them out."""
+        identity = torch.zeros(inputs.stop - inputs.start, self._inputs, dtype=torch.bfloat16)
+        identity.diagonal(inputs.start).fill_(1)
+        return self._product(self._padded(identity)).t().to(self.dtype)
+
+    def unpack(self) -> torch.Tensor:
+        return self._columns(slice(0, self._inputs))
+
+    def back(self, gradient: torch.Tensor) -> torch.Tensor:
+        tiles = self._tiles(self._inputs, max(self._inputs, self._outputs))
+        return torch.cat([gradient @ self._columns(inputs) for inputs in tiles], -1)
 
 
 QUANTIZED: dict[str, list[type[Kernel]]] = {"int8": [PackedInt8, BnbInt8], "nf4": [PackedInt4, BnbNf4]}
