@@ -6,6 +6,7 @@ import time
 
 import torch
 
+from tepals.cli import options
 from tepals.core.blocks import Blocks
 from tepals.core.pages import pages_for
 from tepals.model.attention.batch import Segment
@@ -40,7 +41,7 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--torch_dtype", default="float32")
-    parser.add_argument("--quant_type", default="none")
+    parser.add_argument("--quant_type", type=options.quant_type, default="none")
     args = parser.parse_args()
     checkpoint, device = Checkpoint(args.model), resolve_device(args.device)
     config = checkpoint.config()

@@ -59,3 +59,9 @@ def test_a_mistake_in_it_gets_one_line(tmp_path, capsys, content, cause):
         parse("-c", path)
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_int4_is_another_name_for_nf4(tmp_path):
+    (path := tmp_path / "config.yml").write_text("quant_type: INT4\n")
+    assert parse("-c", path) == parse("--quant_type", "int4") == parse("--quant_type", "nf4")
+    assert build_parser().parse_args(["simulate", "--quant_type", "int4"]).quant_type == "nf4"

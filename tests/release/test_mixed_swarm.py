@@ -120,6 +120,16 @@ def test_a_lent_adapter_generates_and_trains_exactly(mixed, version, llama, loca
         assert_near(actual[name], expected[name])
 
 
+def test_a_released_client_trains_around_a_server_that_declines_or_is_told_why_it_cannot(mixed, llama, local):
+    (declining,) = mixed.versions["current"].serve(llama, "0:8", flags=["--no_training", "--throughput", "1e9"])
+    runner, ids = partial(mixed.versions["released"].runner, llama), tokens(1, 9)
+    actual = runner(allowed_servers=[*mixed.ids, declining.id])(programs.gradients, ids)
+    assert_near(actual["inputs"], programs.gradients(local, ids)["inputs"])
+    with pytest.raises(RuntimeError, match=r"InvalidRequestError: Every server of blocks 0:8 .* --no_training"):
+        runner(allowed_servers=[declining.id])(programs.gradients, ids)
+    declining.kill()
+
+
 def test_longrope_is_exact_on_both_sides_of_its_short_range(versions, tmp_path):
     """Here the bootstrap node and the first hop are current."""
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "rope_theta": 100.0}

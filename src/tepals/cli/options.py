@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Number = TypeVar("Number", int, float)
 
 DTYPES = ["auto", "float32", "bfloat16", "float16"]
+QUANT_TYPES = ["none", "int8", "int4", "nf4"]
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _PEERS_PER_MACHINE = 64
 
@@ -99,6 +100,11 @@ def number(kind: type[Number], low: float, high: float = math.inf) -> Callable[[
         raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {bounds}")
 
     return parse
+
+
+def quant_type(text: str) -> str:
+    """An argparse type that turns `int4` into `nf4`, the name that records and audits know."""
+    return "nf4" if text == "int4" else text
 
 
 def size(text: str) -> int:

@@ -65,7 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=options.DTYPES,
         help="the precision of the blocks (default: the checkpoint's, but usually float32 on a CPU)",
     )
-    add("--quant_type", choices=["none", "int8", "nf4"], help="hold more blocks, inexactly (default: none)")
+    add(
+        "--quant_type",
+        type=options.quant_type,
+        choices=options.QUANT_TYPES,
+        help="hold more blocks, inexactly; int4 and nf4 are the same (default: none)",
+    )
+    add("--no_training", action="store_true", help="serve only inference, and spend the memory saved on blocks")
     add("--tensor_parallel_devices", nargs="+", metavar="DEVICE", help="split each block over these devices")
     add("--adapters", nargs="+", metavar="ADAPTER", help="peft LoRA adapters to host, from the Hub or folders")
     add("--kernels", choices=["auto", "plain"], help="plain turns the tuned path off (default: auto)")

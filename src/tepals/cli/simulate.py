@@ -23,7 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "model", metavar="MODEL", nargs="?", help="a name on the Hugging Face Hub, or a folder; only its config is read"
     )
-    add("--quant_type", choices=["none", "int8", "nf4"], default="none", help="how servers hold MODEL (default: none)")
+    add(
+        "--quant_type",
+        type=options.quant_type,
+        choices=options.QUANT_TYPES,
+        default="none",
+        help="how servers hold MODEL; int4 and nf4 are the same (default: none)",
+    )
     add("--num_blocks", type=options.number(int, 1, MAX_BLOCKS), metavar="N", help="in place of MODEL: its depth")
     add("--block_size", type=options.size, metavar="SIZE", help="and the size of a block, such as 1.6GiB")
     add("--servers", nargs="+", metavar="KIND=N", help=f"volunteers, of {', '.join(MACHINES)}; or N of a usual mix")

@@ -40,6 +40,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     dtype: Name
     quant_type: Name = "none"
     device: Name
+    trains: bool = True  # it takes training passes
     adapters: Annotated[list[Name], Meta(max_length=MAX_ADAPTERS)] = []
     adapter_digests: Annotated[list[Digest], Meta(max_length=MAX_ADAPTERS)] = []  # in the same order
 

@@ -20,6 +20,7 @@ class ServerConfig:
     device: str = "auto"
     torch_dtype: str = "auto"
     quant_type: str = "none"
+    no_training: bool = False
     tensor_parallel_devices: Sequence[str] = ()
     adapters: Sequence[str] = ()
     kernels: str = "auto"

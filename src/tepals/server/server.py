@@ -137,6 +137,7 @@ class Server:
             dtype=_dtype_name(settings.dtype),
             quant_type=settings.quant_type,
             device=settings.devices[0].type,
+            trains=not config.no_training,
             adapters=list(self._plan.adapters),
             adapter_digests=[lora.digest for lora in self._plan.adapters.values()],
             throughput=0.0 if isinstance(config.throughput, str) else config.throughput,

@@ -91,6 +91,11 @@ class TrainingQueue:
         self, link: Link, request: Pass, tensors: Mapping[str, RawTensor], lora: Lora | None, learns: bool
     ) -> None:
         """Validates and queues a training pass. `learns` says whether the adapter's gradient is wanted."""
+        if self._rules.no_training:
+            # A client that cannot read this in the record takes `invalid` as a reason to go elsewhere, with no ban.
+            raise InvalidRequestError(
+                "It runs with --no_training. Use another, or torch.no_grad() if this is not training"
+            )
         if len(self._queues.get(link.peer, ())) >= limits.MAX_PASSES_PER_PEER:
             raise RefusedError(Fault.BUSY, f"a peer may have {limits.MAX_PASSES_PER_PEER} passes waiting")
         blocks = Blocks(request.start, request.end)

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, Trainer, TrainingAr
 import tepals
 from tests import sabotage, simulated_device
 from tests.models import HIDDEN, assert_close, assert_same, exactly, local_blocks, local_model, states, tokens
-from tests.swarm import wait_until
+from tests.swarm import record_of, wait_until
 from tests.training import (
     assert_near,
     assert_same_gradients,
@@ -203,6 +203,18 @@ def test_gradients_and_adapters_are_right_on_other_devices(swarm, llama, local, 
     local = share_lora(remote := swarm.client(llama, max_retries=0), local)
     assert_same(remote.generate(tokens(1, 4), **exactly(5)), local.generate(tokens(1, 4), **exactly(5)))
     assert_same_gradients(remote, local, tokens(2, 9), left_padded(2, 9, 3))
+
+
+def test_training_goes_around_a_server_that_declines_it(swarm, llama, local):
+    (declining,) = swarm.serve(llama, "0:8", flags=["--no_training", "--throughput", "1e9"])
+    remote, ids = swarm.client(llama, route_timeout=0, max_retries=0), tokens(2, 9)
+    assert_close(remote(ids).logits, local(ids).logits)
+    assert not record_of(remote, declining).trains
+    with pytest.raises(tepals.NoRouteError, match=r"blocks 0:8 for training.*--no_training"):
+        gradients(remote, ids)
+    swarm.serve(llama, "0:8", flags=["--throughput", "1"])
+    remote.config.route_timeout = 30
+    assert_same_gradients(remote, local, ids)
 
 
 def test_a_row_that_would_break_the_memory_cap_is_refused(swarm, llama):

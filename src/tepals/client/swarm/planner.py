@@ -38,6 +38,7 @@ class Planner:
     unfit: dict[str, Fault] = field(default_factory=dict)  # servers that cannot run this session, though they work
     lost: Counter[str] = field(default_factory=Counter)  # how often this step has lost each server
     adapter: PinnedAdapter = field(default_factory=PinnedAdapter)
+    training: bool = False  # whether it routes a training pass, which servers may decline
     _warned: set[str] = field(default_factory=set)
 
     async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:
@@ -106,6 +107,8 @@ class Planner:
 
     def _records(self) -> list[ServerRecord]:
         records, digest = self.servers.records(self.settings), self.adapter.digest
+        if self.training:
+            records = [record for record in records if record.trains]
         return [record for record in records if digest in record.adapter_digests] if digest else records
 
     def _usable(self, trusted: bool = False) -> list[ServerRecord]:
@@ -130,18 +133,21 @@ class Planner:
             return
         problem = f"No working server holds blocks {', '.join(map(str, missing))}"
         problem += f" with the adapter {self.adapter.name}" if self.adapter.name else ""
+        problem += " for training" if self.training else ""
         if time.monotonic() >= deadline:
             cause = f"The last fault: {self.attempts.last_fault}." if self.attempts.last_fault else ""
-            parts = [
-                f"{problem}, after waiting {self.settings.route_timeout:g} s.",
-                cause,
-                self.servers.hint(self.settings),
-            ]
+            parts = [f"{problem}, after waiting {self.settings.route_timeout:g} s.", cause, self._hint(missing)]
             cure = f"Start one with `tepals serve MODEL --block_indices {missing[0]}`"
             raise NoRouteError(" ".join(filter(None, [*parts, cure])), missing)
-        self.warn_once(
-            f"{problem}; waiting up to {self.settings.route_timeout:g} s. {self.servers.hint(self.settings)}"
-        )
+        self.warn_once(f"{problem}; waiting up to {self.settings.route_timeout:g} s. {self._hint(missing)}")
+
+    def _hint(self, missing: list[Blocks]) -> str:
+        """What the directory holds that might explain why these blocks are missing."""
+        hint = self.servers.hint(self.settings)
+        declining = [record for record in self.servers.records(self.settings) if not record.trains]
+        if self.training and any(_gaps_in(gap, declining) != [gap] for gap in missing):
+            return f"Some run with --no_training; use torch.no_grad() if this is not training. {hint}".strip()
+        return hint
 
     def _refuse_if_hopeless(self, blocks: Blocks) -> None:
         """Raises if the blocks are served, but in a way that this session cannot use, as waiting would not help."""

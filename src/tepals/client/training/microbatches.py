@@ -101,8 +101,9 @@ class MicroBatcher:
 
     def _planner(self, batch: MicroBatch) -> Planner:
         attempts = Attempts(self._settings, time.monotonic())
+        length = batch.inputs.length
         return Planner(
-            self._servers, self._settings, attempts, 0, batch.inputs.length, self._unfit, adapter=self._adapter
+            self._servers, self._settings, attempts, 0, length, self._unfit, adapter=self._adapter, training=True
         )
 
     async def _forward_through(
