@@ -6,16 +6,19 @@ import psutil
 import pytest
 import torch
 
+from benchmarks import cards
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.model import sizing
 from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.partial_load import resolve_dtype
 from tepals.model.loading import load_span
 from tepals.model.settings import SpanSettings
-from tepals.model.sizing import BlockSize, fit
-from tepals.model.span import Span
+from tepals.model.sizing import BlockSize, TrainingSize, fit
+from tepals.model.span import Span, blocks_in
 from tepals.server.config import ServerConfig
 from tepals.server.plan import load_first_span, make_plan
+from tests.families import save_tiny
 from tests.models import SMOL, llama_config
 from tests.swarm import family
 
@@ -33,14 +36,75 @@ def test_the_estimate_is_what_a_loaded_block_holds(request, model):
     assert size.cache_token * 64 == sum(tensor.nbytes for tensor in span.pools[0].blocks[1])
 
 
+def size_of(**changes):
+    """400 MiB a block. For 16,384 tokens, each has 256 of cache, and attention takes 768. Buffers take 224."""
+    training = TrainingSize(matrix=0, token=0, pair=0, state=0, queries=1, length=1)
+    size = BlockSize(weights=400 * MIB, stored=400 * MIB, loading=0, cache_token=16384, working=0, training=training)
+    return replace(size, **changes)
+
+
 def test_blocks_give_way_before_the_cache_does_unless_they_were_asked_for():
-    size = BlockSize(weights=400 * MIB, stored=400 * MIB, cache_token=4096, working=0)  # 64 MiB of cache, 1056 to load
-    assert fit(size, 3000 * MIB, 32, None, None) == (4, 16384)
+    size = size_of()
+    assert fit(size, 3000 * MIB, 32, None, None) == (3, 16384)
     assert fit(size, 3000 * MIB, 2, None, None) == (2, 16384)
-    assert fit(size, 3200 * MIB, 32, 5, None) == (5, 4096)
-    with pytest.raises(InvalidRequestError, match="need 3376 MiB, but there is room for 3200"):
+    assert fit(size, 3200 * MIB, 32, 5, None) == (5, 7808)
+    with pytest.raises(InvalidRequestError, match="need 4272 MiB, but there is room for 3200"):
         fit(size, 3200 * MIB, 32, 5, 16384)
-    assert fit(size, 3200 * MIB, 5, None, None) == (5, 4096), "the whole model is worth a smaller cache"
+    assert fit(size, 3200 * MIB, 5, None, None) == (5, 7808), "the whole model is worth a smaller cache"
+
+
+def test_what_the_blocks_leave_goes_to_the_cache_to_the_page():
+    assert fit(size_of(), 3000 * MIB, 32, None, None, most_tokens=40960) == (3, 16800)
+
+
+def test_loading_bounds_the_blocks_and_leaves_its_room_to_the_cache():
+    assert fit(size_of(loading=2000 * MIB), 3000 * MIB, 32, None, None, most_tokens=40960) == (2, 25280)
+    with pytest.raises(InvalidRequestError, match=r"1 block.* need 3200 MiB"):
+        fit(size_of(loading=2800 * MIB), 3000 * MIB, 32, None, None)
+
+
+def test_without_training_the_cache_gives_way_to_four_fifths_of_the_blocks_whose_weights_fit():
+    size = size_of(cache_token=8192, training=None)
+    assert fit(size_of(cache_token=8192), 8000 * MIB, 32, None, None) == (14, 16384)
+    assert fit(size, 8000 * MIB, 32, None, None) == (16, 9264)
+    assert fit(size, 8000 * MIB, 32, None, 16384) == (14, 16384)
+    assert fit(replace(size, cache_token=32768), 8000 * MIB, 32, None, None) == (6, 16384), "it would be too small"
+
+
+def test_a_12_gb_card_holds_12_blocks_of_llama_70b_and_20_without_training():
+    with cards.checkpoint_of(cards.SHAPES["Llama-3.3-70B"]) as checkpoint:
+        training, declining = (cards.on_card(checkpoint, cards.FREE[12], no_training=flag) for flag in (False, True))
+    assert len(training.blocks) >= 12
+    assert len(declining.blocks) >= 20
+    assert min(training.cache_tokens, declining.cache_tokens) >= 16384
+
+
+def test_a_quantised_checkpoint_that_names_no_dtype_is_served_in_16_bits():
+    with cards.checkpoint_of(cards.SHAPES["gpt-oss-120b"]) as checkpoint:
+        assert resolve_dtype("auto", checkpoint.config()) == torch.bfloat16
+    assert resolve_dtype("auto", llama_config()) == torch.float32
+
+
+def test_experts_are_sized_as_tensor_parallelism_copies_them(tmp_path):
+    checkpoint = Checkpoint(save_tiny(tmp_path, "qwen3_moe")[0])
+    settings = SpanSettings(blocks=Blocks(1, 2), devices=(CPU, CPU), dtype=torch.float32, tuned=False)
+    span = load_span(checkpoint, settings)
+    held = sum(tensor.nbytes for blocks in blocks_in(span.stack) for tensor in blocks.parameters())
+    assert BlockSize.of(span.setup).weights < BlockSize.of(span.setup).stored == held
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads a process's peak memory from Linux")
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_a_backward_pass_takes_no_more_than_is_reserved_for_it(family):
+    shape = {"model_type": family, "hidden_size": 256, "intermediate_size": 512, "head_dim": 16}
+    shape |= {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}
+    shape |= {"num_local_experts": 8, "num_experts_per_tok": 2} if family == "gpt_oss" else {}
+    with cards.checkpoint_of(cards.one_block(shape)) as checkpoint:
+        cards.write_weights(checkpoint)
+        span = load_span(checkpoint, SpanSettings(blocks=Blocks(0, 1), devices=(CPU,), dtype=torch.float32))
+    cards.training_peak(span, 200)  # torch allocates some buffers at first use
+    reserve = TrainingSize.of(span.setup).reserve(1)
+    assert cards.training_peak(span, 1024) < reserve < 200 * MIB
 
 
 @pytest.mark.parametrize(
@@ -59,7 +123,7 @@ def test_a_cgroups_limit_is_all_the_memory_there_is_whatever_the_cap(tmp_path, m
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads a process's peak memory from Linux")
 def test_max_memory_holds_through_the_race_long_prompts_and_many_sessions(swarm):
     Checkpoint(SMOL).fetch()
-    (server,) = swarm.serve(SMOL, None, flags=["--max_memory", "1200MiB", "--throughput", "eval"])
+    (server,) = swarm.serve(SMOL, None, flags=["--max_memory", "1150MiB", "--throughput", "eval"])
     start, end = map(int, server.wait_for(r"Started: blocks (\d+):(\d+)").groups())
     blocks = swarm.client(SMOL, "AutoDistributedModel").h[start:end]
 
@@ -73,7 +137,7 @@ def test_max_memory_holds_through_the_race_long_prompts_and_many_sessions(swarm)
     statuses = [Path(f"/proc/{member.pid}/status").read_text() for member in family(server.process.pid)]
     peak_mib = sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) / 1024
     print(f"{end - start} blocks peaked at {peak_mib:.0f} MiB")
-    assert 1 < end - start < 30 and peak_mib <= 1200
+    assert 1 < end - start < 30 and peak_mib <= 1150
 
 
 def test_without_the_native_step_float32_is_taken_on_a_cpu_only_where_it_costs_no_blocks():
@@ -105,7 +169,7 @@ def test_a_model_too_large_for_float32_weights_keeps_the_native_step_and_is_size
 
 def test_the_cache_gives_way_to_what_the_warm_up_measures(llama, monkeypatch):
     checkpoint, config = Checkpoint(llama), ServerConfig(device="cpu")
-    plan = replace(make_plan(checkpoint, config), room=640 * MIB)
+    plan = replace(make_plan(checkpoint, config), room=570 * MIB)
     assert load_first_span(checkpoint, config, plan, Blocks(0, 8)).settings.cache_tokens == 16384
 
     def greedy(span, segments, blocks, run=Span.run):

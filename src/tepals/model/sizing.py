@@ -1,23 +1,33 @@
-"""How many blocks, and how much cache, there is room for. It needs only the config, so nothing is downloaded first."""
+"""How many blocks, and how much cache, there is room for. It needs only the config, so nothing is downloaded first.
+
+Every estimate here is meant as an upper bound. `python -m benchmarks.cards --measure` compares them with real use.
+"""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import psutil
 import torch
+from torch import nn
 from transformers import PreTrainedConfig
 
 from tepals.core.errors import InvalidRequestError
-from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES
+from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES, PAGE_TOKENS
 from tepals.core.pages import sliding_tokens
+from tepals.model.attention.sdpa import MOST_SCORES, TRAINING_QUERIES
+from tepals.model.checkpoint.prequantized import stays_quantized
 from tepals.model.families.introspect import empty_layers
 from tepals.model.families.traits import head_size, sliding_blocks
 from tepals.model.linear.autotune import linear_places
+from tepals.model.linear.quantized import tile_bytes
+from tepals.model.runners.native import NativeStep
 from tepals.model.runners.select import select
+from tepals.model.runners.tensor_parallel import split_matrices
 from tepals.model.settings import Setup
 
 USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
@@ -26,9 +36,18 @@ _FRACTION_OF_FREE = 0.8  # the rest is left for whatever else the volunteer runs
 _LOAD_BYTES = 64 << 20  # of weights that are loaded together
 _RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
 _DAEMON_BYTES = 64 << 20
-_LIVE_ACTIVATIONS = 8
-_TRAINING_TOKENS = 1024  # the row that every server has room to train on, or the model's longest
+_LIBRARY_BYTES = 48 << 20  # 13 to 40 MiB were measured
+# A step has an input, an output and a frame. On an accelerator those stay on the host, and this is for workspaces.
+_BUFFER_BYTES = 3 * CAPPED_QUEUED_BYTES + CAPPED_LENT_BYTES
+_LIVE_ACTIVATIONS, _LIVE_ROUTED_ACTIVATIONS = 8, 6
+_TRAINING_TOKENS = 1024  # the row that every server that trains has room for, or the model's longest
+# A server that declines training holds this fraction of the blocks whose weights fit, if that leaves it such a cache.
+_FILLED, _FILLED_CACHE_TOKENS = 0.8, 4096
 _GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _heads(config: PreTrainedConfig) -> int:
+    return getattr(config.get_text_config(decoder=True), "num_attention_heads", None) or 1
 
 
 def _cached_values(config: PreTrainedConfig) -> int:
@@ -36,8 +55,22 @@ def _cached_values(config: PreTrainedConfig) -> int:
     text = config.get_text_config(decoder=True)
     if latent := getattr(text, "kv_lora_rank", None):
         return int(latent + text.qk_rope_head_dim)
-    heads = getattr(text, "num_attention_heads", None) or 1
-    return int(2 * (getattr(text, "num_key_value_heads", None) or heads) * head_size(config))
+    return int(2 * (getattr(text, "num_key_value_heads", None) or _heads(config)) * head_size(config))
+
+
+def _expanded_values(config: PreTrainedConfig) -> int:
+    """The values that each pass expands a token's cached latent into, or 0 if keys and values are cached."""
+    text = config.get_text_config(decoder=True)
+    if not getattr(text, "kv_lora_rank", None):
+        return 0
+    return int(2 * _heads(config) * (text.qk_nope_head_dim + text.qk_rope_head_dim + text.v_head_dim))
+
+
+def _score_bytes(config: PreTrainedConfig) -> int:
+    """What attention's scores take in a pass. Only a soft cap or sinks make it compute them outright."""
+    has_cap = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
+    has_sinks = any("sink" in name for name, _ in empty_layers(config).named_parameters())
+    return 20 * MOST_SCORES if has_cap or has_sinks else 0
 
 
 def widest_output(config: PreTrainedConfig) -> int:
@@ -45,72 +78,118 @@ def widest_output(config: PreTrainedConfig) -> int:
     return 4 * int(max(max(parameter.shape, default=1) for parameter in empty_layers(config).parameters()))
 
 
-@dataclass(frozen=True)
+def _routed_output(config: PreTrainedConfig) -> int:
+    """The bytes of the largest activation that one token makes in all its experts together, in float32."""
+    chosen = getattr(config.get_text_config(decoder=True), "num_experts_per_tok", None) or 0
+    widths = [max(parameter.shape[1:]) for parameter in empty_layers(config).parameters() if parameter.ndim == 3]
+    return int(chosen * (4 * max(widths) if widths else widest_output(config)))
+
+
+def _matrix_sizes(module: nn.Module) -> list[int]:
+    return [getattr(*place).weight.numel() for place in linear_places(module)]
+
+
+def _unpacked_bytes(setup: Setup, *, backward: bool) -> int:
+    """The most that a kernel takes to unpack a matrix for one product."""
+    whole = max(_matrix_sizes(empty_layers(setup.config)), default=0)
+    if stays_quantized(setup.config):
+        return (16 if backward else 4) * whole
+    if setup.settings.quant_type != "none":
+        return tile_bytes(setup.device)
+    if not (backward and setup.settings.tuned and setup.device.type == "cpu"):
+        return 0
+    # The race may choose a layout that is private to torch, which gives back only the whole matrix.
+    return tile_bytes(setup.device) if select(setup).quickest is NativeStep else 16 * whole
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingSize:
     """What a backward pass takes, in bytes."""
 
-    matrix: int  # the largest, unpacked
-    token: int  # a token's activations in one block
+    matrix: int  # what is unpacked at once
+    token: int  # a token's activations in one block, with LoRA and its dropout on every matrix
     pair: int  # the scores of one token for another, in one block
     state: int  # a token's hidden state
+    queries: int  # the most of a row's tokens that have scores at once
+    length: int  # of the row that is reserved for
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> Self:
-        layers, text = empty_layers(config), config.get_text_config(decoder=True)
-        matrix = max((getattr(*place).weight.numel() for place in linear_places(layers)), default=0)
-        heads, experts = (getattr(text, name, None) or 1 for name in ("num_attention_heads", "num_experts_per_tok"))
-        activations = 4 * experts * widest_output(config) + 64 * text.hidden_size
-        return cls(matrix=16 * matrix, token=activations, pair=12 * heads, state=4 * text.hidden_size)
+    def of(cls, setup: Setup) -> Self:
+        config, shards = setup.config, len(setup.settings.devices)
+        hidden, longest = setup.text_config.hidden_size, config.max_position_embeddings
+        return cls(
+            matrix=shards * _unpacked_bytes(setup, backward=True),
+            token=shards * (10 * widest_output(config) + 3 * _routed_output(config) + 64 * hidden),
+            pair=shards * 12 * _heads(config),
+            state=shards * 4 * hidden,
+            queries=TRAINING_QUERIES if setup.family.cache == "paged" else longest,
+            length=min(_TRAINING_TOKENS, longest),
+        )
 
     def graph(self, rows: int, length: int) -> int:
         """The activations that autograd keeps for one block."""
-        return rows * length * (self.token + length * self.pair)
+        return rows * length * (self.token + min(length, self.queries) * self.pair)
 
     def least(self, rows: int, length: int, blocks: int) -> int:
-        """The least for a backward, with one block's graph at a time. Going back takes half as much again."""
-        return self.matrix + 3 * self.graph(rows, length) // 2 + blocks * rows * length * self.state
+        """The least for a backward, with one block's graph at a time."""
+        return self.transient(rows, length) + self.graph(rows, length) + blocks * rows * length * self.state
+
+    def transient(self, rows: int, length: int) -> int:
+        """What going back through a block takes beyond its graph. It is free again before anything else runs."""
+        return self.matrix + self.graph(rows, length) // 2
 
     def graphs_in(self, room: int, rows: int, length: int, blocks: int) -> int:
         """How many blocks' graphs fit at once. 0 means that the pass does not."""
         return max(0, 1 + (room - self.least(rows, length, blocks)) // self.graph(rows, length))
 
-
-def training_reserve(config: PreTrainedConfig) -> int:
-    """The bytes that every server sets aside for training."""
-    length = min(_TRAINING_TOKENS, config.max_position_embeddings)
-    return TrainingSize.of(config).least(1, length, config.num_hidden_layers)
+    def reserve(self, blocks: int) -> int:
+        """What a server sets aside for training through a span of this length."""
+        return self.least(1, self.length, blocks)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSize:
-    """The memory that the model's largest block needs, in bytes."""
+    """The memory that the model's largest block needs, in bytes, on all of a span's devices together."""
 
     weights: int  # as they are loaded
     stored: int  # and as they are kept
+    loading: int  # beyond `stored`, for each block that is being loaded
     cache_token: int
     working: int  # a full pass's activations
-    training: int = 0  # a backward pass, which may be under way meanwhile
-    load_copies: int = 2  # the file and a kernel's layout; quantising makes scaled copies too
-    quantizable: float = 1.0  # the fraction of its weights that are plain matrices, as fused experts are not
+    race: int = 0  # beyond `loading`, once
+    libraries: int = 0  # what torch's code and buffers grow by as the first blocks load
+    expanded_token: int = 0  # what a pass expands each token of its contexts into
+    scores: int = 0  # of a pass's attention, at any length
+    training: TrainingSize | None = None  # a training pass may be under way meanwhile, unless they are declined
     window: int = 0
     full_fraction: float = 1.0  # of the blocks, those that keep every token
 
     @classmethod
-    def of(cls, setup: Setup, pass_tokens: int = 0) -> Self:
+    def of(cls, setup: Setup, pass_tokens: int = 0, *, trains: bool = True) -> Self:
         """As the runner that would be chosen keeps it."""
-        config, itemsize = setup.config, setup.settings.dtype.itemsize
+        config, itemsize, shards = setup.config, setup.settings.dtype.itemsize, len(setup.settings.devices)
         layer = max(empty_layers(config), key=lambda layer: sum(each.numel() for each in layer.parameters()))
         weights = sum(parameter.numel() for parameter in layer.parameters())
-        matrices = sum(getattr(*place).weight.numel() for place in linear_places(layer))
+        matrices = sum(_matrix_sizes(layer))
+        weight_bytes = select(setup).quickest.weight_bytes(setup)
+        stored = round(matrices * weight_bytes) + (weights - matrices) * itemsize
+        # Tensor parallelism gives each device a copy of all that it does not split, such as experts.
+        split = sum(matrix.weight.numel() for matrix in split_matrices(setup.text_config, layer))
+        stored += (shards - 1) * (stored - round(split * weight_bytes))
+        loading, race = _load_bytes(setup, layer, stored)
+        activations = _LIVE_ACTIVATIONS * widest_output(config) + _LIVE_ROUTED_ACTIVATIONS * _routed_output(config)
         window, sliding = sliding_blocks(config)
         return cls(
             weights=weights * itemsize,
-            stored=round(matrices * select(setup).quickest.weight_bytes(setup)) + (weights - matrices) * itemsize,
-            cache_token=_cached_values(config) * itemsize,
-            working=_LIVE_ACTIVATIONS * pass_tokens * widest_output(config),
-            training=training_reserve(config),
-            load_copies=2 if setup.settings.quant_type == "none" else 4,
-            quantizable=matrices / weights,
+            stored=stored,
+            loading=loading,
+            race=race,
+            libraries=_LIBRARY_BYTES,
+            cache_token=_cached_values(config) * itemsize * (shards if _expanded_values(config) else 1),
+            working=shards * (pass_tokens * activations + _unpacked_bytes(setup, backward=False)),
+            expanded_token=_expanded_values(config) * itemsize,
+            scores=shards * _score_bytes(config),
+            training=TrainingSize.of(setup) if trains else None,
             window=window,
             full_fraction=1 - len(sliding) / config.num_hidden_layers,
         )
@@ -119,15 +198,50 @@ class BlockSize:
     def loaded_together(self) -> int:
         return max(1, _LOAD_BYTES // self.weights)
 
-    def peak(self, blocks: int, cache_tokens: int) -> int:
-        """The most that a span takes. A server that moves loads with its cache in place, so the cache always counts."""
+    def as_measured(self, stored: int, working: int) -> Self:
+        """The size of a span that has loaded. What it was measured to take includes the libraries' growth."""
+        return replace(self, stored=stored, working=working, loading=0, race=0, libraries=0)
+
+    def while_loading(self, blocks: int) -> int:
+        """The most that a span takes as it loads. It has no cache yet, and one that moves has freed its own."""
+        return blocks * self.stored + min(blocks, self.loaded_together) * self.loading + self.race
+
+    def while_serving(self, blocks: int, cache_tokens: int) -> int:
         cache = self.cache_token * cache_tokens
-        loading = self.load_copies * min(blocks, self.loaded_together) * self.weights + _RACE_BYTES
-        # A pass gathers one block's contexts, padded up to double. A step has an input, an output and a frame.
-        serving = 3 * cache + self.working + self.training + 3 * CAPPED_QUEUED_BYTES + CAPPED_LENT_BYTES
         full = min(blocks, math.ceil(blocks * self.full_fraction) + (self.full_fraction > 0))  # wherever the span lies
         caches = full * cache + (blocks - full) * self.cache_token * sliding_tokens(cache_tokens, self.window)
-        return blocks * self.stored + caches + max(loading, serving)
+        # A pass gathers one block's contexts, padded up to double, and makes a mask for them.
+        computing = 3 * cache + self.expanded_token * cache_tokens + self.scores + self.working
+        if (training := self.training) is not None:
+            computing = training.reserve(blocks) + max(0, computing - training.transient(1, training.length))
+        return blocks * self.stored + self.libraries + caches + computing + _BUFFER_BYTES
+
+    def peak(self, blocks: int, cache_tokens: int) -> int:
+        return max(self.while_loading(blocks), self.while_serving(blocks, cache_tokens))
+
+    def blocks_in(self, room: int, cache_tokens: int, most: int) -> int:
+        """How many blocks fit with this cache, up to `most`."""
+        return bisect_right(range(1, most + 1), room, key=lambda blocks: self.peak(blocks, cache_tokens))
+
+    def cache_in(self, room: int, blocks: int, most: int) -> int:
+        """The tokens of cache that these blocks leave room for, up to `most`."""
+        sizes = range(PAGE_TOKENS, most + 1, PAGE_TOKENS)
+        return PAGE_TOKENS * bisect_right(sizes, room, key=lambda tokens: self.while_serving(blocks, tokens))
+
+
+def _load_bytes(setup: Setup, layer: nn.Module, stored: int) -> tuple[int, int]:
+    """`BlockSize.loading` and `BlockSize.race`, for this layer."""
+    settings, itemsize = setup.settings, setup.settings.dtype.itemsize
+    weights = itemsize * sum(parameter.numel() for parameter in layer.parameters())
+    if setup.device.type in ("cpu", "mps") or len(settings.devices) > 1:
+        # The file and a kernel's layout. Quantising makes scaled copies too. The first device takes the whole block.
+        devices = len(set(settings.devices))
+        return devices * (2 if settings.quant_type == "none" else 4) * weights, devices * _RACE_BYTES
+    # The file stays on the host. Matrices are copied as they are stacked or laid out anew; `down` is never stacked.
+    sizes = _matrix_sizes(layer)
+    largest = max(sizes, default=0)
+    copies = itemsize * max(sum(sizes) - largest, largest)
+    return (0 if stays_quantized(setup.config) else weights - stored) + copies, max(0, _RACE_BYTES - copies)
 
 
 def room_on(device: torch.device, max_memory: int | None) -> int:
@@ -162,23 +276,26 @@ def fit(
     most_blocks: int,
     blocks: int | None,
     cache_tokens: int | None,
+    usual_tokens: int = USUAL_CACHE_TOKENS,
     most_tokens: int = USUAL_CACHE_TOKENS,
 ) -> tuple[int, int]:
     """Fills in whichever of `blocks` and `cache_tokens` is None, and returns both.
 
-    Blocks give way before the cache does, unless a smaller cache lets the server hold all `most_blocks`, and so the
-    whole model, which then works with no other server.
+    It takes the blocks that fit beside a cache of `usual_tokens`, and gives the cache what they leave. The cache gives
+    way in two cases. One is to hold all `most_blocks`, and so the whole model, which then works with no other server.
+    The other is for a server that has declined training in order to hold more: see `_FILLED`.
     """
-    if not blocks and size.peak(most_blocks, cache_tokens or LEAST_CACHE_TOKENS) <= room:
+    least = cache_tokens or LEAST_CACHE_TOKENS
+    if not blocks and size.peak(most_blocks, least) <= room:
         blocks = most_blocks
-    counts = [blocks] if blocks else range(most_blocks, 0, -1)
-    tokens = cache_tokens or most_tokens
-    while not (count := next((count for count in counts if size.peak(count, tokens) <= room), 0)):
-        if cache_tokens or tokens <= LEAST_CACHE_TOKENS:
-            raise InvalidRequestError(
-                f"{counts[-1]} block(s) with a cache of {tokens} tokens need {size.peak(counts[-1], tokens) >> 20} "
-                f"MiB, but there is room for {max(0, room) >> 20}. Free some memory or raise --max_memory, "
-                "or ask for fewer blocks, a smaller --attn_cache_tokens or a 16-bit dtype"
-            )
-        tokens //= 2
-    return count, tokens
+    count = blocks or max(1, size.blocks_in(room, cache_tokens or usual_tokens, most_blocks))
+    if not (blocks or cache_tokens or size.training):
+        filled = min(most_blocks, math.ceil(_FILLED * (room // size.stored)))
+        count = max(count, filled) if size.peak(filled, _FILLED_CACHE_TOKENS) <= room else count
+    if size.peak(count, least) > room:
+        raise InvalidRequestError(
+            f"{count} block(s) with a cache of {least} tokens need {size.peak(count, least) >> 20} MiB, but there is "
+            f"room for {max(0, room) >> 20}. Free some memory or raise --max_memory, or ask for fewer blocks, a "
+            "smaller --attn_cache_tokens, a 16-bit dtype, a --quant_type or --no_training"
+        )
+    return count, cache_tokens or size.cache_in(room, count, most_tokens)

@@ -28,6 +28,15 @@ def used_on(devices: Iterable[torch.device]) -> int:
     return sum(map(used, set(devices)))
 
 
+def held_on(devices: Iterable[torch.device]) -> int:
+    """`used_on`, once the allocators have handed back what was freed, such as the copies that loading made."""
+    release_memory()
+    for device in (devices := set(devices)):
+        if device.type in ("cuda", "mps", "xpu"):
+            getattr(torch, device.type).empty_cache()
+    return used_on(devices)
+
+
 def warm_up(span: Span, tokens: int) -> int:
     """Runs a pass of `tokens`, and returns the peak of `used_on`. It samples, as torch tracks no peak on a CPU."""
     devices, tokens = span.settings.devices, min(tokens, span.config.max_position_embeddings)

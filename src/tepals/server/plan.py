@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from transformers import PreTrainedConfig
@@ -21,13 +22,12 @@ from tepals.model.runners.tensor_parallel import check_splittable
 from tepals.model.settings import Setup, SpanSettings, resolve_device
 from tepals.model.sizing import LEAST_CACHE_TOKENS, USUAL_CACHE_TOKENS, BlockSize, fit, room_on, widest_output
 from tepals.model.span import Span
-from tepals.model.warm_up import used_on, warm_up
+from tepals.model.warm_up import held_on, warm_up
 from tepals.server.adapters import read_hosted
 from tepals.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)
 
-_NEARLY_ALL = 0.9
 _MOST_CACHE_TOKENS = 1 << 17
 
 
@@ -59,6 +59,7 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
         tuned=config.kernels == "auto",
     )
     setup = Setup.of(model, family, settings)
+    size_of = partial(BlockSize.of, pass_tokens=pass_tokens, trains=not config.no_training)
 
     def measure_room() -> int:
         return len(set(devices)) * min(room_on(device, config.max_memory) for device in devices)
@@ -67,22 +68,17 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
     if config.torch_dtype == "auto" and setup.device.type == "cpu":
         # float32 is exact, and no slower on a CPU. It is taken where it costs nothing, or gets a quicker runner.
         exact = replace(setup, settings=replace(settings, dtype=torch.float32))
-        size, free = BlockSize.of(exact, pass_tokens), measure_room()
+        size, free = size_of(exact), measure_room()
         is_quicker = select(exact).quickest is not select(setup).quickest
         if size.peak(len(settings.blocks), settings.cache_tokens) <= free:
             setup = exact
         elif is_quicker and size.peak(count or 1, config.attn_cache_tokens or LEAST_CACHE_TOKENS) <= free:
             setup, room = exact, free
-    settings, size = setup.settings, BlockSize.of(setup, pass_tokens)
-    if config.quant_type != "none" and size.quantizable < _NEARLY_ALL:
-        logger.warning(
-            "Only %.0f%% of a block is quantised: fused experts stay in %s, and are counted so",
-            *(100 * size.quantizable, settings.dtype),
-        )
+    settings, size = setup.settings, size_of(setup)
     if room is not None:
         # Blocks give way only to the cache that one session can use. What they then leave goes to the cache too.
         usual = max(LEAST_CACHE_TOKENS, min(USUAL_CACHE_TOKENS, model.max_position_embeddings))
-        count, cache_tokens = fit(size, room, len(whole), count, config.attn_cache_tokens, usual)
+        count, cache_tokens = fit(size, room, len(whole), count, config.attn_cache_tokens, usual, _most_cache(model))
         settings = replace(settings, blocks=config.block_indices or Blocks(0, count), cache_tokens=cache_tokens)
         logger.info("Taking %d blocks, with room for %d MiB", count, room >> 20)
     return Plan(model=model, settings=settings, pass_tokens=pass_tokens, adapters=adapters, room=room)
@@ -94,27 +90,32 @@ def load_first_span(checkpoint: Checkpoint, config: ServerConfig, plan: Plan, bl
     if plan.room is None or config.attn_cache_tokens:
         span = load_span(checkpoint, settings)
     else:
-        span = _load_and_fill_room(checkpoint, settings, plan.pass_tokens, plan.room)
+        span = _load_and_fill_room(checkpoint, settings, plan.pass_tokens, plan.room, not config.no_training)
     for name, obstacle in select(span.setup).passed_over.items():
         logger.info("Not using %s: %s", name, obstacle)
     return span
 
 
-def _load_and_fill_room(checkpoint: Checkpoint, settings: SpanSettings, pass_tokens: int, room: int) -> Span:
+def _load_and_fill_room(
+    checkpoint: Checkpoint, settings: SpanSettings, pass_tokens: int, room: int, trains: bool
+) -> Span:
     """Gives the KV cache what the blocks and a full pass are measured to leave. The plan could only estimate them."""
-    count, before = len(settings.blocks), used_on(settings.devices)
+    count, before = len(settings.blocks), held_on(settings.devices)
     span = load_span(checkpoint, replace(settings, cache_tokens=pass_tokens))
-    loaded = used_on(settings.devices)
+    loaded = held_on(settings.devices)
     stored, working = max(0, loaded - before) // count, warm_up(span, pass_tokens) - loaded
-    size = replace(BlockSize.of(span.setup), stored=stored, working=working)
-    most = max(USUAL_CACHE_TOKENS, min(span.config.max_position_embeddings, _MOST_CACHE_TOKENS))
-    span.resize_cache(fit(size, room, count, count, None, most)[1])
+    size = BlockSize.of(span.setup, trains=trains).as_measured(stored, working)
+    span.resize_cache(fit(size, room, count, count, None, most_tokens=_most_cache(span.config))[1])
     warm_up(span, 1)  # allocates the cache now, so that a lack of room is not found by a session
     logger.info(
         "The blocks take %d MiB and a full pass %d more, which leaves a cache of %d tokens",
         *(stored * count >> 20, working >> 20, span.settings.cache_tokens),
     )
     return span
+
+
+def _most_cache(model: PreTrainedConfig) -> int:
+    return max(USUAL_CACHE_TOKENS, min(model.max_position_embeddings, _MOST_CACHE_TOKENS))
 
 
 def _check_flags(checkpoint: Checkpoint, config: ServerConfig, devices: int) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,7 +20,7 @@ from tepals.core.frames import RawTensor
 from tepals.core.messages import Fault, Output, Pass, Refusal, RefusedError
 from tepals.model.lora.lora import Lora
 from tepals.model.runners.backward import TrainingPass, Work
-from tepals.model.sizing import TrainingSize, room_on, training_reserve
+from tepals.model.sizing import TrainingSize, room_on
 from tepals.model.span import Span
 from tepals.model.states.codec import decode, encode
 from tepals.model.states.inputs import Inputs, is_finite
@@ -28,6 +29,7 @@ from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
 
 _MOST_KEPT = 4
+_SPARE_BYTES = 1 << 30
 
 
 @dataclass(eq=False)
@@ -84,8 +86,12 @@ class TrainingQueue:
 
     def attach(self, span: Span) -> None:
         self._span = span
-        self._size = TrainingSize.of(span.config)
-        self._reserve = training_reserve(span.config)
+        self._size = TrainingSize.of(span.setup)
+        self._reserve = self._size.reserve(len(span.settings.blocks))
+        self._spare = 0  # beyond the reserve, for kept activations
+        if self._rules.max_memory is None:
+            with suppress(InvalidRequestError):  # not every device reports its free memory
+                self._spare = max(0, min(_SPARE_BYTES, room_on(span.setup.device, None) // 4))
 
     def submit(
         self, link: Link, request: Pass, tensors: Mapping[str, RawTensor], lora: Lora | None, learns: bool
@@ -169,7 +175,7 @@ class TrainingQueue:
         return training_pass.forward(graphs)
 
     def _room(self) -> int:
-        return self._reserve - sum(kept.graph_bytes for kept in self._kept)
+        return self._reserve + self._spare - sum(kept.graph_bytes for kept in self._kept)
 
     def _check_room(self, inputs: Inputs, blocks: Blocks) -> None:
         """Refuses a training pass that does not fit. It may exceed the reserve only if there is no `--max_memory`."""

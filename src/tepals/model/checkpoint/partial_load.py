@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tepals.core.errors import CheckpointError, InvalidRequestError
 from tepals.model.checkpoint.checkpoint import Checkpoint
-from tepals.model.checkpoint.prequantized import expand_float8, for_loading
+from tepals.model.checkpoint.prequantized import expand_float8, for_loading, method_of
 from tepals.model.families.introspect import building
 from tepals.model.families.traits import plain_attention
 
@@ -18,9 +18,12 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 
 def resolve_dtype(wanted: torch.dtype | str | None, config: PreTrainedConfig) -> torch.dtype:
-    """Parses a `torch_dtype` setting. `auto` is the dtype that the checkpoint was saved in."""
+    """Parses a `torch_dtype` setting. `auto` is the dtype that the checkpoint was saved in.
+
+    If its config names none, that is float32, or bfloat16 for one that was published quantised, as gpt-oss was.
+    """
     if wanted is None or wanted == "auto":
-        wanted = config.dtype or torch.float32
+        wanted = config.dtype or (torch.bfloat16 if method_of(config) else torch.float32)
     if (name := str(wanted).removeprefix("torch.")) not in DTYPES:
         raise InvalidRequestError(f"torch_dtype is {name!r}, but must be auto or one of {', '.join(DTYPES)}")
     return DTYPES[name]

@@ -40,6 +40,13 @@ def check_splittable(config: PreTrainedConfig, family: Family, shards: int) -> N
     _library()
 
 
+def split_matrices(config: PreTrainedConfig, layer: nn.Module) -> list[nn.Linear]:
+    """The layer's matrices that are split. Each device gets a copy of all else, including fused experts."""
+    plan = getattr(config, "base_model_tp_plan", None) or {}
+    ends = tuple("." + path.rpartition("*.")[2] for path, style in plan.items() if style in ("colwise", "rowwise"))
+    return [part for name, part in layer.named_modules() if isinstance(part, nn.Linear) and f".{name}".endswith(ends)]
+
+
 def _sum_everywhere(*parts: torch.Tensor) -> list[torch.Tensor]:
     total = torch.stack([part.to(parts[0].device) for part in parts]).sum(0)
     return [total.to(part.device) for part in parts]
