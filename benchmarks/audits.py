@@ -6,6 +6,7 @@ import logging
 import statistics
 from functools import partial
 from random import Random
+from tempfile import TemporaryDirectory
 
 import torch
 from transformers import AutoTokenizer
@@ -14,16 +15,15 @@ import tepals
 from benchmarks.rig import MANUAL, SMALL, quiet_swarm
 from tepals.client.audit.audit import distances
 from tepals.client.audit.witness import Witness
-from tepals.core.audit import tolerance
+from tepals.core.audit import Tally
 from tepals.core.blocks import Blocks
+from tepals.core.limits import PAGE_TOKENS
 from tepals.core.pages import pages_for
-from tepals.model.attention.batch import Segment
-from tepals.model.checkpoint.checkpoint import Checkpoint
-from tepals.model.loading import load_span
-from tepals.model.settings import SpanSettings
-from tepals.model.states.inputs import Inputs
+from tepals.model.families.traits import has_experts
 from tests import sabotage
-from tests.models import llama_config, local_model, save_random, states
+from tests.client.audit import test_experts
+from tests.client.audit.verdicts import load, nudged_outputs, run, verdicts
+from tests.models import llama_config, local_blocks, local_model, save_random, states, tokens
 from tests.swarm import wait_until
 
 PRECISIONS = {
@@ -33,39 +33,96 @@ PRECISIONS = {
     "int8": ("float32", "int8"),
     "nf4": ("float32", "nf4"),
 }
-SPANS = [Blocks(0, 10), Blocks(10, 20), Blocks(20, 30), Blocks(15, 16), Blocks(0, 30)]
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def real_states(start, length):
+def real_states(start, length, model=SMALL):
     """What enters each block."""
-    ids = AutoTokenizer.from_pretrained(SMALL)(MANUAL[start : start + 10 * length], return_tensors="pt").input_ids
-    return local_model(SMALL).model(ids[:, :length], output_hidden_states=True).hidden_states
+    ids = AutoTokenizer.from_pretrained(model)(MANUAL[start : start + 10 * length], return_tensors="pt").input_ids
+    return local_model(model).model(ids[:, :length], output_hidden_states=True).hidden_states
 
 
-def tolerances():
-    entering, table, outputs = real_states(0, 128), [list(range(pages_for(128)))], {}
-    for name, (dtype, quant_type) in PRECISIONS.items():
-        how = {"devices": (torch.device("cpu"),), "dtype": getattr(torch, dtype), "quant_type": quant_type}
-        span = load_span(Checkpoint(SMALL), SpanSettings(blocks=Blocks(0, 30), cache_tokens=128, **how))
-        outputs[name] = [span.run([Segment(Inputs(entering[each.start]), 0, table)], each)[0] for each in SPANS]
-        if name == "float32":
-            short = [Blocks(each.start, each.end - 1) for each in SPANS[:3]]
-            outputs["a block skipped"] = [
-                span.run([Segment(Inputs(entering[each.start]), 0, table)], each)[0] for each in short
-            ]
-            outputs["transformers"] = [entering[each.end] for each in SPANS[:2]]
-    print(f"The median and the largest distance, on blocks {', '.join(map(str, SPANS))}")
-    for a, b in [("float32", "transformers"), *itertools.combinations(PRECISIONS, 2), ("float32", "a block skipped")]:
-        apart = [
-            distances(entering[each.start], *pair) for each, *pair in zip(SPANS, outputs[a], outputs[b], strict=False)
-        ]
-        allowed = tolerance([a]) + tolerance([b if b in PRECISIONS else a])
-        print(
-            f"{a:9}{b:16}allowed {allowed:<7.3g}", "  ".join(f"{each.median():.2g}/{each.max():.2g}" for each in apart)
-        )
+def load_as(precision, model, blocks, length):
+    dtype, quant_type = PRECISIONS[precision]
+    return load(model, blocks, dtype, quant_type=quant_type, cache_tokens=PAGE_TOKENS * pages_for(length))
 
 
-def honest(audits=1000):
+def tolerances(options):
+    """A star marks a disagreement by distances alone, before any nudge."""
+    entering = real_states(0, options.tokens, options.model)
+    whole = Blocks(0, len(entering) - 1)
+    spans = [*whole.split(3), Blocks(whole.end // 2, whole.end // 2 + 1), whole]
+    outputs = {"transformers": [entering[each.end] for each in spans[:2]]}  # its last states have been normalised
+    names = ["float32", *(name for name in options.precisions if name != "float32")]
+    for name in names:
+        span = load_as(name, options.model, whole, options.tokens)
+        outputs[name] = [run(span, entering[each.start], each) for each in spans]
+        del span
+    outputs["a block skipped"] = [entering[each.end - 1] for each in spans[:3]]
+    is_mixture = has_experts(local_model(options.model).config)
+    print(f"{options.model}: the median and the largest distance, on blocks {', '.join(map(str, spans))}")
+    for a, b in [("float32", "transformers"), *itertools.combinations(names, 2), ("float32", "a block skipped")]:
+        cells = []
+        for each, *pair in zip(spans, outputs[a], outputs[b], strict=False):
+            apart = distances(entering[each.start], *pair)
+            tally = Tally.between({a, "float32"}, {b if b in PRECISIONS else a, "float32"}, is_mixture)
+            for position, distance in enumerate(apart[0].tolist()):
+                tally.add(position, distance)
+            cells.append(f"{apart.median():.2g}/{apart.max():.2g}{'*' * tally.disagrees}")
+        print(f"{a:9}{b:16}allowed {tally.tolerance:<7.3g}", "  ".join(cells))
+
+
+def ties(_):
+    """Honest servers of a mixture against a float32 witness, where ties are at their worst."""
+
+    def report(source, blocks, hidden, precisions):
+        room = len(hidden) * PAGE_TOKENS * pages_for(hidden.shape[1])
+        witness = load_as("float32", source, blocks, room)
+        reference = run(witness, hidden)
+        for name in precisions:
+            claimed, nudged = run(load_as(name, source, blocks, room), hidden), nudged_outputs(witness, hidden, name)
+            counts = [sum(map(bool, verdicts(hidden, claimed, reference, nudged[:n], name))) for n in (0, 2, 4, 6)]
+            print(f"{name:9} disagrees in {counts} of {len(hidden)} sessions, after 0, 2, 4 and 6 nudges")
+
+    print("A tiny mixture with large weights, on random tokens")
+    with TemporaryDirectory() as folder:
+        source = test_experts.save_mixture(folder)
+        report(source, test_experts.BLOCKS, test_experts.embedded(source, tokens(200, 48)), ["bfloat16", "float16"])
+    print(f"{MIXTURE}, on texts that repeat one word")
+    words = ["a ", "b ", ". ", "the ", "ha", "\n ", "I ", "1"]
+    ids = torch.tensor([AutoTokenizer.from_pretrained(MIXTURE)(99 * word).input_ids[:16] for word in words])
+    hidden = local_model(MIXTURE).get_input_embeddings()(ids) * local_model(MIXTURE).config.embedding_multiplier
+    report(MIXTURE, Blocks(0, 8), hidden, ["bfloat16"])
+
+
+def experts(options, length=24):
+    """Lies in the first third of a real mixture, where they show least, against a float32 witness."""
+    hidden, blocks = torch.cat([real_states(3000 * nth, length, MIXTURE)[0] for nth in range(2)]), Blocks(0, 8)
+    model = local_model(MIXTURE)
+
+    def with_experts(count):
+        for layer in model.model.layers:
+            layer.block_sparse_moe.router.top_k = count
+        return local_blocks(MIXTURE, hidden, blocks.start, blocks.end)
+
+    witness = load_as("float32", MIXTURE, blocks, len(hidden) * PAGE_TOKENS * pages_for(length))
+    reference, chosen = run(witness, hidden), model.config.num_experts_per_tok
+    lies = {
+        "a block skipped": run(witness, hidden, Blocks(blocks.start, blocks.end - 1)),
+        "3% noise": reference * (1 + 0.03 * torch.randn_like(reference)),
+        "half the experts dropped": with_experts(chosen // 2),
+        "one expert dropped": with_experts(chosen - 1),
+        "nothing": with_experts(chosen),  # last, as the model is shared
+    }
+    print(f"The tokens until a disagreement, in each of two sessions of {length}")
+    for name in options.precisions:
+        nudged = nudged_outputs(witness, hidden, name)
+        for lie, claimed in lies.items():
+            alone, after = (verdicts(hidden, claimed, reference, each, name) for each in ([], nudged))
+            print(f"declares {name:9}{lie:25}by distances alone {alone}, after nudges {after}")
+
+
+def honest(_, audits=1000):
     """With only two servers, any disagreement raises. That is a harder test than not being banned."""
     names, rng, alarms = ["float32", "bfloat16", "int8", "nf4"], Random(0), 0
     texts = [real_states(3000 * nth, 12) for nth in range(12)]
@@ -83,7 +140,7 @@ def honest(audits=1000):
     print(f"{alarms} disagreements in {audits} audits among {', '.join(names)}")
 
 
-def liars(clients=20):
+def liars(_, clients=20):
     ask, asked = Witness.ask, []
     Witness.ask = lambda witness, chunks: asked.append(len(chunks)) or ask(witness, chunks)
     with quiet_swarm() as swarm:
@@ -116,12 +173,16 @@ def liars(clients=20):
         print(f"Among honest servers, audits added {sum(asked) / 2000:.1%} to the work")
 
 
-TRIALS = {trial.__name__: trial for trial in (tolerances, honest, liars)}
+TRIALS = {trial.__name__: trial for trial in (tolerances, ties, experts, honest, liars)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", nargs="+", choices=TRIALS, default=list(TRIALS))
+    parser.add_argument("--model", default=SMALL, help=f"for tolerances. {MIXTURE} has experts")
+    parser.add_argument("--tokens", type=int, default=1000, help="for tolerances")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    options = parser.parse_args()
     logging.getLogger("tepals").setLevel(logging.ERROR)
     with torch.no_grad():
-        for name in parser.parse_args().trials:
-            TRIALS[name]()
+        for name in options.trials:
+            TRIALS[name](options)

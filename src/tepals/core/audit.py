@@ -12,10 +12,18 @@ _MOST_EVIDENCE_A_TOKEN, _ENOUGH_EVIDENCE = 2.0, 6.0
 # Limits on one token's distance: an unlucky rounding error (in tolerances), and being routed to another MoE expert.
 _ROUNDING_FACTOR, _OTHER_EXPERT = 4.0, 1.0
 
+NUDGE_PAIRS = 3  # that are tried before a disagreement on a mixture of experts (MoE) stands
+_LARGEST_NUDGE = 0.06  # with more, a witness could differ from itself as much as from a server of other weights
+
 
 def tolerance(precisions: Iterable[str]) -> float:
     """The allowed distance of a result computed in all these precisions. An unknown one counts as the coarsest."""
     return sum(TOLERANCES[name] for name in {name if name in TOLERANCES else "nf4" for name in precisions})
+
+
+def nudge_size(allowed: float) -> float:
+    """The relative change to a witness's inputs that stands in for rounding, where the distance `allowed` applies."""
+    return min(allowed / 2, _LARGEST_NUDGE)
 
 
 def sessions_until_first_audit(rate: float, rng: Random) -> float:

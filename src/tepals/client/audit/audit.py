@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from tepals.client.audit.nudge import Nudge, NudgedWitness, nudges
 from tepals.client.audit.witness import AuditContext, Computed, Witness, compute_here, most_precise_holders
 from tepals.client.config import ClientConfig
 from tepals.client.session.hop import Hop
@@ -67,6 +68,7 @@ class Audit:
         self._samples: list[_Sample] = []
         self._wire_precisions = {settings.compression or "float32"}
         self._witness: Witness | None = None
+        self._nudged: dict[tuple[frozenset[str], Nudge], NudgedWitness] = {}  # by the servers that they repeat
         self._tally: Tally | None = None
 
     def start(self, cached: Sequence[Chunk]) -> bool:
@@ -117,7 +119,7 @@ class Audit:
         if any(sample.claimed.numel() for sample in self._samples):
             self._reputation.note_agreement([self._peer], self._blocks)
 
-    async def _check_answers(self) -> None:
+    async def _check_answers(self, retries: int = _WITNESSES - 1) -> None:
         """Compares the waiting answers with the witness's. After a disagreement, a new witness gets the rest."""
         chunks = [answer.chunk for answer in self._answers]
         second = await self._ask_witness(chunks)
@@ -128,9 +130,20 @@ class Audit:
             self._checked.append(answer.chunk)
             self._samples = [*self._samples[1 - _SAMPLES :], _Sample(answer.chunk, answer.output, output)]
             _count(tally, answer.chunk, answer.output, output)
+            if tally.disagrees and self._context.has_experts:
+                try:
+                    tally = self._tally = await self._compare(*self._parties(second))
+                except TepalsError:  # the witness has left before it could be nudged
+                    if not self.strict or not retries:
+                        raise
+                    self._dismiss_witness()
+                    self._checked.pop()
+                    self._answers.appendleft(answer)
+                    await self._check_answers(retries - 1)
+                    return
             if tally.disagrees:
                 self._dismiss_witness()
-                await self._settle(second, tally.since or 0)
+                await self._settle(*self._parties(second), tally.since or 0)
             self.unchecked.discard(answer.original)
             if self._witness is None:
                 return
@@ -144,6 +157,7 @@ class Audit:
             self._witness = Witness(self._context, others, self._blocks, self._settings)
             self._tally = None
             self._samples = []
+            self._nudged.clear()
             return await self._witness.ask([*self._checked, *chunks])
         except TepalsError:
             self._dismiss_witness()
@@ -156,24 +170,29 @@ class Audit:
         if self._witness is not None:
             self._witness.close()
             self._witness = None
+        for nudged in self._nudged.values():
+            nudged.close()
 
-    async def _settle(self, second: Computed, since: int) -> None:
-        """Finds out whether the hop or the witness is wrong, from a third server or else by computing here."""
+    def _parties(self, second: Computed) -> tuple[Computed, Computed]:
+        """The hop's outputs for the samples, and the witness's."""
         outputs = [sample.claimed for sample in self._samples]
         claimed = Computed(frozenset({self._peer}), frozenset(self._record.precisions), outputs)
-        second = replace(second, outputs=[sample.second for sample in self._samples])
+        return claimed, replace(second, outputs=[sample.second for sample in self._samples])
+
+    async def _settle(self, claimed: Computed, second: Computed, since: int) -> None:
+        """Finds out whether the hop or the witness is wrong, from a third server or else by computing here."""
         if self._hop.key_is_shared:
             # The server before it may have forwarded something other than what it showed the client.
             again = await self._recompute_on([self._record])
-            if again is None or not self._differ(again, second):
+            if again is None or not (await self._compare(again, second)).disagrees:
                 self._reputation.note_spoiled(self._peer)
                 self.wrong_from = since
                 return
         third = await self._recompute_on(self._others(claimed.peers | second.peers))
-        if third is not None and self._judge(claimed, second, third, since):
+        if third is not None and await self._judge(claimed, second, third, since):
             return
-        if (third := await self._recompute_here()) is not None:
-            self._judge(claimed, second, third, since)
+        third = await self._recompute_here()
+        if third is not None and await self._judge(claimed, second, third, since):
             return
         self._reputation.note_dispute(peers := [self._peer, *sorted(second.peers)], self._blocks)
         raise DisputeError(
@@ -182,9 +201,14 @@ class Audit:
             peers,
         )
 
-    def _judge(self, claimed: Computed, second: Computed, third: Computed, since: int) -> bool:
+    async def _judge(self, claimed: Computed, second: Computed, third: Computed, since: int) -> bool:
         """Records what a tie-breaker shows, and returns whether that settles it. The client's own always does."""
-        hop_is_wrong, witness_is_wrong = self._differ(claimed, third), self._differ(second, third)
+        try:
+            hop_is_wrong = (await self._compare(claimed, third)).disagrees
+            witness_is_wrong = (await self._compare(second, third)).disagrees
+        except TepalsError as error:
+            logger.debug("A tie-breaker failed: %s", error)
+            return False
         # A third server that agrees with both clears both, unless it is too coarse to tell them apart.
         is_precise = tolerance(third.precisions) <= min(tolerance(each.precisions) for each in (claimed, second))
         if third.peers and hop_is_wrong == witness_is_wrong and (hop_is_wrong or not is_precise):
@@ -210,21 +234,39 @@ class Audit:
         return replace(computed, outputs=computed.outputs[-len(self._samples) :])
 
     async def _recompute_here(self) -> Computed | None:
-        adapter, checkpoint = self._context.adapter, self._context.checkpoint
-        if not self._settings.audit_download or adapter.digest:  # only servers have a hosted adapter
+        if not self._settings.audit_download or self._context.adapter.digest:  # only servers have a hosted adapter
             return None
         logger.warning("Computing blocks %s here, to settle a disagreement between servers", self._blocks)
+        try:
+            return await self._compute_here(self._checked)
+        except TepalsError as error:
+            logger.warning("%s", error)
+            return None
+
+    async def _compute_here(self, chunks: Sequence[Chunk]) -> Computed:
+        checkpoint = self._context.checkpoint
 
         def compute() -> Computed:
             if checkpoint.fingerprint != self._servers.model:
                 raise CheckpointError(f"{checkpoint.source} no longer has the weights that the swarm serves")
-            return compute_here(checkpoint, self._blocks, adapter.lora, self._checked, len(self._samples))
+            return compute_here(checkpoint, self._blocks, self._context.adapter.lora, chunks, len(self._samples))
 
+        return await off_loop(compute)
+
+    async def _recompute_nudged(self, reference: Computed, nudge: Nudge) -> Sequence[torch.Tensor]:
+        """The outputs for the samples that whoever computed `reference` gives after a nudge."""
+        if not reference.peers:
+            return (await self._compute_here(nudge.apply(self._checked, self._blocks))).outputs
+        if (key := (reference.peers, nudge)) not in self._nudged:
+            self._nudged[key] = NudgedWitness(
+                self._context, reference.records, self._blocks, self._settings, nudge, _SAMPLES
+            )
         try:
-            return await off_loop(compute)
-        except TepalsError as error:
-            logger.warning("%s", error)
-            return None
+            return (await self._nudged[key].catch_up(self._checked))[-len(self._samples) :]
+        finally:
+            # One tie can be in question all through a session, so the witness's first pair keep their KV caches.
+            if nudge.seed or self._witness is None:
+                self._nudged[key].close()
 
     def _others(self, parties: Collection[str]) -> list[ServerRecord]:
         """Servers, other than `parties`, that together can recompute the hop's blocks."""
@@ -244,11 +286,23 @@ class Audit:
         wire = self._wire_precisions
         return Tally.between({*ours, *wire}, {*theirs, *wire}, self._context.has_experts)
 
-    def _differ(self, ours: Computed, theirs: Computed) -> bool:
-        tally = self._new_tally(ours.precisions, theirs.precisions)
-        for sample, a, b in zip(self._samples, ours.outputs, theirs.outputs, strict=True):
-            _count(tally, sample.chunk, a, b)
-        return tally.disagrees
+    async def _compare(self, ours: Computed, reference: Computed) -> Tally:
+        """A new tally of the samples. With experts, the reference is nudged until they agree or no nudge is left."""
+        nudged: list[Sequence[torch.Tensor]] = []
+
+        def count() -> Tally:
+            tally = self._new_tally(ours.precisions, reference.precisions)
+            for sample, *outputs in zip(self._samples, ours.outputs, reference.outputs, *nudged, strict=True):
+                _count(tally, sample.chunk, *outputs)
+            return tally
+
+        tally = count()
+        for nudge in nudges(tally.tolerance) if self._context.has_experts else ():
+            if not tally.disagrees:
+                break
+            nudged.append(await self._recompute_nudged(reference, nudge))
+            tally = count()
+        return tally
 
 
 def distances(inputs: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
@@ -262,6 +316,17 @@ def distances(inputs: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor) ->
     return torch.div((ours - theirs).norm(dim=2), scale.clamp(min=1e-30))
 
 
+def unexplained(
+    inputs: torch.Tensor, ours: torch.Tensor, reference: torch.Tensor, *nudged: torch.Tensor
+) -> torch.Tensor:
+    """Each token's distance from the reference, less the furthest that a nudge has moved the reference there."""
+    apart = distances(inputs, ours, reference)
+    if not nudged:
+        return apart
+    moved = torch.stack([distances(inputs, reference, each) for each in nudged]).amax(0)
+    return (apart - moved[:, moved.shape[1] - apart.shape[1] :]).clamp(min=0)
+
+
 def no_witness(span: RemoteSpan, settings: ClientConfig) -> TepalsError:
     """The error for a hop that must be audited, when no other server holds its blocks."""
     if not settings.strict_audit:
@@ -273,9 +338,9 @@ def no_witness(span: RemoteSpan, settings: ClientConfig) -> TepalsError:
     return NoRouteError(f"strict_audit needs a second server of blocks {span.blocks}, and there is none", [span.blocks])
 
 
-def _count(tally: Tally, chunk: Chunk, ours: torch.Tensor, theirs: torch.Tensor) -> None:
-    """Adds the distance at each token of the chunk that is not padding."""
-    apart = distances(chunk.inputs.hidden, ours, theirs)
+def _count(tally: Tally, chunk: Chunk, *outputs: torch.Tensor) -> None:
+    """Adds the `unexplained` distance at each token of the chunk that is not padding."""
+    apart = unexplained(chunk.inputs.hidden, *outputs)
     start = chunk.inputs.length - apart.shape[1]
     for attended, row in zip(chunk.inputs.attended()[:, start:].tolist(), apart.tolist(), strict=True):
         for nth in filter(attended.__getitem__, range(len(row))):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ class Computed:
     peers: frozenset[str]  # empty for the client itself
     precisions: frozenset[str]
     outputs: Sequence[torch.Tensor]
+    records: Sequence[ServerRecord] = ()  # of a witness's servers, so that they can be asked again
 
 
 class Witness:
@@ -75,8 +77,9 @@ class Witness:
         await asyncio.wrap_future(steps[-1])
         results = [step.result() for step in steps]
         self._peers |= {span.peer_id for result in results for span in result.route}
-        precisions = frozenset(name for peer in self._peers for name in self._records[peer].precisions)
-        return Computed(frozenset(self._peers), precisions, [result.parts[0][0] for result in results])
+        records = [self._records[peer] for peer in self._peers]
+        precisions = frozenset(name for record in records for name in record.precisions)
+        return Computed(frozenset(self._peers), precisions, [result.parts[0][0] for result in results], records)
 
     def close(self) -> None:
         self._driver.close()
@@ -97,12 +100,15 @@ def compute_here(
 ) -> Computed:
     """The outputs for the last `count` of a hop's chunks. One block is loaded at a time, in float32 on the CPU."""
     log = ReplayLog()
-    replays = list[list[Chunk]]()  # for each wanted chunk, the whole session up to its end
-    for nth, chunk in enumerate(chunks):
+    replays = list[list[Chunk]]()  # whole sessions. One serves all the wanted chunks up to a rewind or a reordering
+    wanted = list[tuple[Chunk, int]]()  # each with the number of its replay
+    for nth, (chunk, after) in enumerate(zip_longest(chunks, chunks[1:])):
         log.rewind(chunk.position)
         log.append([_copy(chunk)])
         if nth >= len(chunks) - count:
-            replays.append(log.compacted([blocks.start]))
+            wanted.append((chunk, len(replays)))
+            if after is None or after.position != chunk.end or after.order is not None:
+                replays.append(log.compacted([blocks.start]))
     tokens = max(replay[-1].inputs.rows * pages_for(replay[-1].end) * PAGE_TOKENS for replay in replays)
     for block in blocks.split(len(blocks)):
         settings = SpanSettings(
@@ -118,8 +124,8 @@ def compute_here(
                 padded |= inputs.mask is not None
                 segment = Segment(inputs, chunk.position, table, padded=padded, memory=memory, lora=lora)
                 (chunk.states[block.end],) = span.run([segment], block)
-    wholes = (torch.cat([chunk.states[blocks.end] for chunk in replay], 1) for replay in replays)
-    outputs = [whole[:, chunk.position :] for whole, chunk in zip(wholes, chunks[-count:], strict=True)]
+    wholes = [torch.cat([chunk.states[blocks.end] for chunk in replay], 1) for replay in replays]
+    outputs = [wholes[number][:, chunk.position : chunk.end] for chunk, number in wanted]
     return Computed(frozenset(), frozenset({"float32"}), outputs)
 
 
