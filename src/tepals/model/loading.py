@@ -1,11 +1,11 @@
 """Builds a span a few blocks at a time, so that it never takes much more memory than it ends with."""
 
-import copy
-import itertools
+import json
 import logging
+import warnings
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from importlib.metadata import version
 
 import torch
 from torch import nn
@@ -13,25 +13,33 @@ from torch import nn
 from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError
 from tepals.core.limits import PAGE_TOKENS
-from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.families import tiny
+from tepals.model.families.introspect import find_layers
 from tepals.model.families.verify import family_of
-from tepals.model.linear.autotune import BLOCK_WORKLOAD, linear_places, release_memory, tune
+from tepals.model.linear.autotune import linear_places, machine, release_memory
+from tepals.model.linear.experts import split_experts
 from tepals.model.linear.kernels import Native
-from tepals.model.linear.quantized import QUANTIZED
 from tepals.model.native.panels import fits_bfloat16
+from tepals.model.probe import probe_states, run_probe, worst_error
+from tepals.model.result_cache import remembered
+from tepals.model.runners.fused import Fused
 from tepals.model.runners.hf_paged import StockBlocks
 from tepals.model.runners.select import select
-from tepals.model.settings import Setup, SpanSettings
+from tepals.model.settings import CPU, Setup, SpanSettings
 from tepals.model.sizing import BlockSize
 from tepals.model.span import Span, blocks_in
-from tepals.model.states.inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
-_PREFILL_TOKENS, _PROBE_TOKENS = 5, 8
 # The relative error that rounding alone can explain after a few dozen blocks.
 _PROBE_TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_QUANTIZED_TOLERANCE = 5e-2  # between two runners: the last digit of an activation can change its 8-bit code
+_TRIAL_TOLERANCE = 1e-3  # after all of a tiny model's blocks
+
+
+class _MismatchError(Exception):
+    """A runner does not give transformers' results."""
 
 
 @torch.no_grad()
@@ -40,34 +48,28 @@ def load_span(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | N
 
     It takes over the blocks that it shares with `previous`, and frees the others.
     """
-    span, kept = None, []
     if previous is not None:
-        kept = [block for block in previous.settings.blocks.indices if block in settings.blocks.indices]
-        previous.keep_only(kept)
         settings = replace(settings, tuned=previous.settings.tuned)
-        span = Span(replace(previous.setup, settings=settings), previous.stack, previous.kernels)
-    together = BlockSize.of(Setup.nominal(checkpoint.config(), settings.dtype)).loaded_together
-    for missing in settings.blocks.gaps(Blocks(block, block + 1) for block in kept):
-        for part in missing.split(-(-len(missing) // together)):
-            release_memory()
-            loaded, error = _load_and_probe(checkpoint, replace(settings, blocks=part, cache_tokens=PAGE_TOKENS))
-            if not error <= _PROBE_TOLERANCE[settings.dtype]:
-                logger.warning("The path of %s differs from transformers by %.1e", loaded.path, error)
-                if span is not None:
-                    span.keep_only([])
-                return _load_untuned(checkpoint, settings)
-            span = span or Span(replace(loaded.setup, settings=settings), loaded.stack)
-            span.absorb(loaded)
-    assert span is not None
-    _probe(span, _probe_states(span.setup))  # allocates the cache now, so that no session finds a lack of room
-    release_memory()
-    return span
+    try:
+        return _load(checkpoint, settings, previous)
+    except _MismatchError as mismatch:
+        logger.warning("%s", str(mismatch))
+    if previous is not None:
+        previous.keep_only([])
+    if settings.tuned:
+        return load_span(checkpoint, replace(settings, tuned=False))
+    raise CheckpointError(
+        f"Blocks {settings.blocks} of {checkpoint.source} do not give transformers' results in {settings.dtype} "
+        f"on {settings.devices[0]}. Try --torch_dtype float32"
+    )
 
 
 def tuned_span(setup: Setup, stack: nn.Module, model_id: str) -> Span:
     """Puts loaded blocks on the kernels that their quickest runner wants. `model_id` keys the autotuner's memory."""
+    _split_experts_for_kernels(setup, stack)
     settings = setup.settings
-    if settings.tuned and settings.dtype == torch.float32 and all(map(Native.is_available, settings.devices)):
+    is_exact = settings.dtype == torch.float32 and settings.quant_type == "none"
+    if settings.tuned and is_exact and all(map(Native.is_available, settings.devices)):
         fits = all(fits_bfloat16(getattr(*place).weight) for place in linear_places(stack))
         setup = replace(setup, fits_bfloat16=fits)
     runner = select(setup).quickest
@@ -76,42 +78,77 @@ def tuned_span(setup: Setup, stack: nn.Module, model_id: str) -> Span:
     )
 
 
-def _load_untuned(checkpoint: Checkpoint, settings: SpanSettings) -> Span:
-    if not settings.tuned:
-        raise CheckpointError(
-            f"Blocks {settings.blocks} of {checkpoint.source} do not give transformers' results in {settings.dtype} "
-            f"on {settings.devices[0]}. Try --torch_dtype float32"
-        )
-    return load_span(checkpoint, replace(settings, tuned=False))
+def _load(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | None) -> Span:
+    span, kept = None, []
+    if previous is not None:
+        kept = [block for block in previous.settings.blocks.indices if block in settings.blocks.indices]
+        previous.keep_only(kept)
+        span = Span(replace(previous.setup, settings=settings), previous.stack, previous.kernels)
+    if Fused.obstacle(setup := Setup.of(checkpoint.config(), family_of(checkpoint), settings)) is None:
+        _try_block_spec(setup)
+    together = BlockSize.of(Setup.nominal(checkpoint.config(), settings.dtype)).loaded_together
+    for missing in settings.blocks.gaps(Blocks(block, block + 1) for block in kept):
+        for part in missing.split(-(-len(missing) // together)):
+            release_memory()
+            loaded = _load_part(checkpoint, replace(settings, blocks=part, cache_tokens=PAGE_TOKENS))
+            span = span or Span(replace(loaded.setup, settings=settings), loaded.stack)
+            span.absorb(loaded)
+    assert span is not None
+    run_probe(span, span.runners[0])  # allocates the cache now, so that no session finds a lack of room
+    release_memory()
+    return span
 
 
-def _load_and_probe(checkpoint: Checkpoint, settings: SpanSettings) -> tuple[Span, float]:
-    """Returns a span of a few blocks, and the largest relative error among its runners."""
+def _load_part(checkpoint: Checkpoint, settings: SpanSettings) -> Span:
     setup = Setup.of(checkpoint.config(), family_of(checkpoint), settings)
     stock = StockBlocks.load(checkpoint, setup.config, setup.family, settings.blocks, settings.dtype).to(setup.device)
-    hidden = _probe_states(setup)
-    expected = stock.reference(hidden.to(setup.device), settings.blocks).cpu().float()
-    span = tuned_span(setup, select(setup).quickest.arrange(stock, setup), checkpoint.fingerprint)
-    errors = []
-    for nth in range(len(span.runners)):
-        (slower := copy.copy(span)).runners = span.runners[nth:]
-        by_token = ((_probe(slower, hidden) - expected).norm(dim=2) / expected.norm(dim=2))[0]
-        # The medians of the prefill and of the decoding: rounding may send one token to another expert.
-        errors += [part.median() for part in by_token.tensor_split([_PREFILL_TOKENS])]
-    # Quantising comes after the probe, which could not tell its loss from a fault. Each matrix has its own check.
-    if quantized := QUANTIZED.get(settings.quant_type):
-        for held in blocks_in(span.stack):
-            span.kernels.update(tune(held, checkpoint.fingerprint, BLOCK_WORKLOAD, quantized))
-    return span, float(torch.stack(errors).max())
+    return _probed_span(setup, stock, checkpoint.fingerprint, _PROBE_TOLERANCE[settings.dtype])
 
 
-def _probe_states(setup: Setup) -> torch.Tensor:
-    noise = torch.randn(1, _PROBE_TOKENS, setup.config.hidden_size, generator=torch.Generator().manual_seed(0))
-    return noise.to(setup.settings.dtype)
+def _probed_span(setup: Setup, stock: StockBlocks, model_id: str, tolerance: float) -> Span:
+    expected = stock.reference(probe_states(setup).to(setup.device), setup.settings.blocks).cpu().float()
+    stack = select(setup).quickest.arrange(stock, setup)
+    if setup.settings.quant_type == "none":
+        return _checked(tuned_span(setup, stack, model_id), expected, tolerance)
+    # The probe could not tell quantisation's loss from a fault. So it runs before, and then between the runners.
+    _split_experts_for_kernels(setup, stack)
+    unquantized = replace(setup, settings=replace(setup.settings, quant_type="none"), fits_bfloat16=False)
+    _checked(Span(unquantized, stack), expected, tolerance)
+    span = tuned_span(setup, stack, model_id)
+    return _checked(span, run_probe(span, span.runners[-1]), max(tolerance, _QUANTIZED_TOLERANCE))
 
 
-def _probe(span: Span, hidden: torch.Tensor) -> torch.Tensor:
-    """Runs a prefill, and then decode steps."""
-    edges, memory = [0, *range(_PREFILL_TOKENS, _PROBE_TOKENS + 1)], dict[str, Any]()
-    steps = [Segment(Inputs(hidden[:, a:b]), a, [[0]], memory=memory) for a, b in itertools.pairwise(edges)]
-    return torch.cat([span.run([step], span.settings.blocks)[0] for step in steps], 1)
+def _checked(span: Span, expected: torch.Tensor, tolerance: float) -> Span:
+    if not (error := worst_error(span, expected)) <= tolerance:
+        raise _MismatchError(f"The path of {span.path} differs from transformers by {error:.1e}")
+    return span
+
+
+def _split_experts_for_kernels(setup: Setup, stack: nn.Module) -> None:
+    """An accelerator is quicker with transformers' grouped product, unless the experts are to be quantised."""
+    if setup.settings.quant_type != "none" or (setup.settings.tuned and setup.device.type == "cpu"):
+        split_experts(stack)
+
+
+def _try_block_spec(setup: Setup) -> None:
+    """Probes our own block on a tiny random model, in which windows and caps show within a few tokens."""
+
+    def fault() -> str:
+        model = tiny.random_model(tiny.shrink(setup.config))
+        for parameter in model.parameters():
+            parameter.copy_(parameter.bfloat16())  # so that the native step takes it
+        settings = SpanSettings(
+            blocks=Blocks(0, setup.text_config.num_hidden_layers), devices=(CPU,), dtype=model.dtype
+        )
+        stock = StockBlocks(model, find_layers(model), settings.blocks, setup.family)
+        try:
+            _probed_span(Setup.of(model.config, setup.family, settings), stock, "tiny", _TRIAL_TOLERANCE)
+        except _MismatchError as mismatch:
+            return f"{mismatch}, on a tiny model"
+        return ""
+
+    versions = [version(name) for name in ("tepals", "transformers")]
+    question = ["block", json.loads(setup.config.to_json_string()), versions, Native.is_available(CPU), machine(CPU)]
+    with warnings.catch_warnings(action="ignore"):
+        if found := remembered(question, fault):
+            raise _MismatchError(found)

@@ -50,14 +50,14 @@ class Span:
         *quicker, last = (runner.name for runner in select(self.setup).runners)
         return ", with ".join([f"{last} on {' and '.join(sorted(self.kernels)) or 'plain'} kernels", *quicker])
 
-    def run(self, segments: Sequence[Segment], blocks: Blocks) -> list[torch.Tensor]:
+    def run(self, segments: Sequence[Segment], blocks: Blocks, runners: Sequence[Runner] = ()) -> list[torch.Tensor]:
         """One forward pass. Each segment goes to the quickest runner that accepts it, so an odd one slows no other.
 
-        Each output is on the CPU, in the dtype of its input.
+        Each output is on the CPU, in the dtype of its input. `runners` limits it to some of the span's.
         """
         outputs: dict[Segment, torch.Tensor] = {}
         with torch.inference_mode():
-            for runner in self.runners:
+            for runner in runners or self.runners:
                 if own := [segment for segment in segments if segment not in outputs and runner.accepts(segment)]:
                     outputs.update(zip(own, runner.run(own, blocks), strict=True))
         return [as_dtype(outputs[segment], segment.inputs.hidden.dtype) for segment in segments]

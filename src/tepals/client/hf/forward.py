@@ -141,7 +141,7 @@ class RemoteDecoder(Trainable):
     def embed_tokens_at(self, tokens: Sequence[int], position: int) -> torch.Tensor:
         """What the first block would be fed. The stock forward runs that far, with whatever it does on the way."""
         ids = torch.tensor([tokens], device=self.base_model.device)
-        if traits_of(self.config).fusable:  # Llama's layout does nothing on the way
+        if traits_of(self.config).embeds_plainly:
             return torch.as_tensor(self.base_model.embed_tokens(ids))
 
         def stop(hidden: torch.Tensor) -> NoReturn:

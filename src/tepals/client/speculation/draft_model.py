@@ -15,10 +15,11 @@ from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import load_pruned
 from tepals.model.families.introspect import language_model_class
-from tepals.model.families.traits import Family
+from tepals.model.families.traits import Family, traits_of
 from tepals.model.linear.autotune import HEAD_WORKLOAD, linear_places, tune
 from tepals.model.loading import tuned_span
-from tepals.model.runners.fused import Fused, FusedBlocks
+from tepals.model.runners.fused import Fused
+from tepals.model.runners.fused_block import FusedBlocks
 from tepals.model.settings import Setup, SpanSettings
 from tepals.model.span import Span
 from tepals.model.states.inputs import Inputs
@@ -62,7 +63,8 @@ class _Tuned:
         setup = Setup.of(config, Family(cache="paged", pads=True, results=0), settings)
         has_adapter = any("lora" in type(part).__module__ for part in model.modules())
         has_only_its_matrices = sum(1 for _ in linear_places(model)) == 7 * len(blocks) + 1
-        if model.device.type != "cpu" or Fused.obstacle(setup) or has_adapter or not has_only_its_matrices:
+        is_plain = traits_of(config).embeds_plainly and has_only_its_matrices and not has_adapter
+        if model.device.type != "cpu" or Fused.obstacle(setup) or not is_plain:
             return None
         model_id = f"draft {config.model_type} {config.name_or_path}"
         tune(head := nn.Sequential(decoder.norm, model.lm_head), model_id, HEAD_WORKLOAD)

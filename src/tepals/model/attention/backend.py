@@ -7,7 +7,7 @@ The tokens of all rows lie end to end, so every tensor here begins with a dimens
 |---|---|---|
 | `SdpaAttention` | sdpa.py | From a gathered copy. It runs anywhere, with every feature |
 | `UncachedAttention` | sdpa.py | Never: it is for whole sequences, with gradients |
-| `NativeAttention` | native.py | In place, in C |
+| `NativeAttention` | native.py | In place, in C. `NarrowAttention` keeps it in bfloat16 |
 """
 
 from abc import ABC, abstractmethod

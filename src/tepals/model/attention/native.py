@@ -1,4 +1,4 @@
-"""Attention by our C code, native/attention.h, which reads pages in place. It is for float32 on a CPU."""
+"""Attention by our C code, native/attention.h, which reads pages in place. It computes in float32, on a CPU."""
 
 from array import array
 from collections.abc import Sequence
@@ -9,20 +9,13 @@ import torch
 from tepals.core.pages import pages_for
 from tepals.model.attention.backend import AttentionBackend, Row, Scoring
 from tepals.model.attention.pool import PagePool
-from tepals.model.native.bindings import HEAD_MULTIPLE, MAX_HEAD_SIZE, Heads, PageTables, library, why_unavailable
+from tepals.model.native.bindings import STRIP, Heads, PageTables, address, library
 
 
 class NativeAttention(AttentionBackend):
-    """It has no sliding window, soft cap or sinks. The native step hands its `tables` straight to C."""
+    """Only C knows the order within a page, so no other backend can share its pool. The native step uses `tables`."""
 
-    @staticmethod
-    def takes_heads(size: int) -> bool:
-        return size <= MAX_HEAD_SIZE and size % HEAD_MULTIPLE == 0
-
-    @classmethod
-    def can_take(cls, pool: PagePool, dtype: torch.dtype, head_size: int) -> bool:
-        is_plain = pool.device.type == "cpu" and dtype == torch.float32 and pool.sliding is None
-        return is_plain and cls.takes_heads(head_size) and why_unavailable() is None
+    cached_as = torch.float32
 
     def __init__(self, rows: Sequence[Row], attended: torch.Tensor | None, pool: PagePool, dtype: torch.dtype) -> None:
         self._pool = pool
@@ -38,23 +31,38 @@ class NativeAttention(AttentionBackend):
         mask = None if attended is None else attended.contiguous()
         library().tepals_mark_padding(byref(self.tables), None if mask is None else mask.data_ptr())
 
+    @classmethod
+    def cache_of(cls, pool: PagePool, block: int, key_heads: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+        like = torch.empty(0, key_heads, -(-size // STRIP) * STRIP, dtype=cls.cached_as, device="cpu")
+        return pool.of_block(block, like, like)
+
     def store(self, block: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        slots = torch.frombuffer(self._arrays[2], dtype=torch.long)
-        all_keys, all_values = self._pool.of_block(block, keys, values)
-        return all_keys.index_copy_(0, slots, keys), all_values.index_copy_(0, slots, values)
+        _, key_heads, size = keys.shape
+        cache = self.cache_of(self._pool, block, key_heads, size)
+        heads = describe_heads(key_heads, size, self._pool.window, *cache, Scoring(None))
+        keys, values = keys.contiguous(), values.contiguous()
+        library().tepals_store(byref(heads), byref(self.tables), address(keys), address(values))
+        return cache
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
         queries = queries.contiguous()
         mixed = torch.empty_like(queries)
-        heads = describe_heads(queries.shape[1], keys, values, scoring)
-        addresses = queries.data_ptr(), mixed.data_ptr()
+        heads = describe_heads(queries.shape[1], queries.shape[2], self._pool.window, keys, values, scoring)
+        addresses = address(queries), address(mixed)
         library().tepals_attend(byref(heads), byref(self.tables), *addresses, torch.get_num_threads())
         return mixed.flatten(1)
 
 
-def describe_heads(heads: int, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> Heads:
+class NarrowAttention(NativeAttention):
+    """Half the cache, and half the reading, for a server that is not exact anyway."""
+
+    cached_as = torch.bfloat16
+
+
+def describe_heads(
+    heads: int, size: int, window: int, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+) -> Heads:
     """One block's attention, for C. `keys` and `values` are the block's part of the pool."""
-    _, key_heads, size = keys.shape
-    if scoring.softcap or scoring.sinks is not None or keys.dtype != torch.float32 or keys.shape != values.shape:
-        raise NotImplementedError("the native kernel has only plain attention, in float32")
-    return Heads(heads, key_heads, size, scoring.scale or size**-0.5, keys.data_ptr(), values.data_ptr())
+    shape = heads, keys.shape[1], size, window, keys.itemsize
+    scores = scoring.scale or size**-0.5, scoring.softcap or 0, address(scoring.sinks)
+    return Heads(*shape, *scores, keys.data_ptr(), values.data_ptr())

@@ -23,15 +23,13 @@ class Family(Struct, frozen=True, kw_only=True):
 class Traits:
     """What no trial can find out. A family needs no row here to be served."""
 
-    fusable: bool = False  # its blocks have the layout that runners/fused.py computes
+    embeds_plainly: bool = False  # nothing scales or shifts its embeddings before the first block
     ill_conditioned: bool = False  # summing in another order moves float32 logits by more than 1e-3
     sees_images: bool = False  # they enter as embeddings, so that the blocks need to know nothing of them
 
 
 _TRAITS = {
-    "llama": Traits(fusable=True),
-    "mistral": Traits(fusable=True),
-    "qwen2": Traits(fusable=True),
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "smollm3"], Traits(embeds_plainly=True)),
     "gpt2": Traits(ill_conditioned=True),
     "llava": Traits(sees_images=True),
     "mistral3": Traits(sees_images=True),

@@ -98,13 +98,14 @@ class Native(Kernel):
     """bfloat16 weights with float32 arithmetic, in our own code. It takes only weights that lose nothing by that."""
 
     name, cpu_only = "native", True
+    bits: ClassVar[int] = 16
 
     @classmethod
     def is_available(cls, device: torch.device) -> bool:
         return super().is_available(device) and why_unavailable() is None
 
     def _pack(self, weight: torch.Tensor) -> Any:
-        return Panels.of(weight, self.bias)
+        return Panels.of(weight, self.bias, self.bits)
 
     def unpack(self) -> torch.Tensor:
         return torch.as_tensor(self.stored.dense(), dtype=self.dtype)
@@ -114,10 +115,19 @@ class Native(Kernel):
         return product
 
     def back(self, gradient: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(self.stored.transposed().multiply(gradient))
+        return torch.as_tensor(self.stored.back(gradient))
 
 
 KERNELS: list[type[Kernel]] = [Kernel, Transposed, OneDnn, Packed16, Native]
+
+
+def frozen_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Linear:
+    """A layer around these very tensors."""
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
+    return layer
 
 
 class _Product(torch.autograd.Function):

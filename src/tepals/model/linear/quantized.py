@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tepals.core.extras import import_extra
-from tepals.model.linear.kernels import Kernel
+from tepals.model.linear.kernels import Kernel, Native
 
 _GROUP = 64  # weights that share a scale, in 4 bits
 _CPU_TILE_WEIGHTS, _ACCELERATOR_TILE_WEIGHTS = 1 << 20, 32 << 20  # an accelerator pays more for each call
@@ -181,4 +181,17 @@ class PackedInt4(_Quantized):
         return torch.cat([gradient @ self._columns(inputs) for inputs in tiles], -1)
 
 
+class Native8(Native):
+    """Our own 8.5 bits a weight, with a scale for each 32. native/packed.h has the format and the integer product."""
+
+    name, bits, tolerance = "native8", 8, 0.03
+
+
+class Native4(Native):
+    """Our own 5 bits a weight: each 32 have sixteen evenly spaced levels, whose ends are searched for."""
+
+    name, bits, tolerance = "native4", 4, 0.2
+
+
+NATIVE_QUANTIZED: dict[str, type[Native]] = {"int8": Native8, "nf4": Native4}  # wherever they can run
 QUANTIZED: dict[str, list[type[Kernel]]] = {"int8": [PackedInt8, BnbInt8], "nf4": [PackedInt4, BnbNf4]}

@@ -1,110 +1,25 @@
-// What Python calls: a pass through blocks of Llama's layout, and its kernels alone. bindings.py mirrors the types.
-#include "attention.h"
-#include "matrix.h"
+// What Python calls: a pass through blocks, and its kernels alone. bindings.py mirrors the types.
+#include "block.h"
+#include "check.h"
+#include "quantize.h"
 
-typedef struct {
-    Matrix qkv, out, gate_up, down;
-    const float *attention_gain, *mlp_gain;
-    float epsilon;
-    Heads heads;
-} Block;
-
-typedef struct {
-    PageTables tables;
-    long threads;
-    const long *position_ids;  // by token
-    const float *frequencies;
-    float rotary_gain;
-    float *hidden;   // [tokens, width], which the pass changes in place
-    float *scratch;  // [tokens, tepals_scratch_width]
-} Pass;
-
-// RMSNorm.
-static void normalize(const float *hidden, long tokens, long width, const float *gain, float epsilon, float *normed) {
-#pragma omp for
-    for (long token = 0; token < tokens; token++) {
-        const float *row = hidden + token * width;
-        float squares = 0;
-#pragma omp simd reduction(+ : squares)
-        for (long i = 0; i < width; i++) squares += row[i] * row[i];
-        const float shrink = 1 / sqrtf(squares / width + epsilon);
-        for (long i = 0; i < width; i++) normed[token * width + i] = gain[i] * (row[i] * shrink);
-    }
-}
-
-// RoPE's table: each token's cosines, and then its sines.
-static void tabulate_turns(const Pass *pass, long size, float *turns) {
-#pragma omp for
-    for (long token = 0; token < pass->tables.tokens; token++)
-        for (long i = 0; i < size / 2; i++) {
-            const float angle = (float)pass->position_ids[token] * pass->frequencies[i];
-            turns[token * size + i] = cosf(angle) * pass->rotary_gain;
-            turns[token * size + size / 2 + i] = sinf(angle) * pass->rotary_gain;
-        }
-}
-
-// Applies RoPE to the queries and keys, and writes the keys and values to the cache.
-static void rotate_and_store(const Pass *pass, const Heads *heads, const float *turns, float *qkv) {
-    const long size = heads->size, half = size / 2, stored = heads->key_heads * size;
-#pragma omp for
-    for (long token = 0; token < pass->tables.tokens; token++) {
-        float *queries = qkv + token * (heads->heads * size + 2 * stored), *keys = queries + heads->heads * size;
-        const float *turn = turns + token * size;
-        for (float *head = queries; head < keys + stored; head += size)
-#pragma omp simd
-            for (long i = 0; i < half; i++) {
-                const float a = head[i], b = head[half + i];
-                head[i] = a * turn[i] - b * turn[half + i];
-                head[half + i] = b * turn[i] + a * turn[half + i];
-            }
-        memcpy(heads->keys + pass->tables.slots[token] * stored, keys, stored * sizeof(float));
-        memcpy(heads->values + pass->tables.slots[token] * stored, keys + stored, stored * sizeof(float));
-    }
-}
-
-// SwiGLU: SiLU of each token's first half, times its second. The width is a multiple of LANES.
-static void gate(const float *both, long tokens, long width, float *gated) {
-#pragma omp for
-    for (long token = 0; token < tokens; token++)
-        for (long i = 0; i < width; i += LANES) {
-            const Floats x = *(const Floats *)(both + 2 * token * width + i);
-            const Floats up = *(const Floats *)(both + (2 * token + 1) * width + i);
-            *(Floats *)(gated + token * width + i) = x / (1.0f + exponential(-x)) * up;
-        }
-}
-
-static long widest(long a, long b, long c) { return a > b && a > c ? a : b > c ? b : c; }
-static long input_width(const Block *block) { return widest(block->qkv.inputs, block->out.inputs, block->down.inputs); }
+const char *tepals_first_fault(void) { return first_fault(); }
 
 long tepals_lanes(void) { return LANES; }
 
-long tepals_scratch_width(const Block *block) {
-    return block->heads.size + input_width(block) + widest(block->qkv.outputs, block->gate_up.outputs, 0);
-}
+long tepals_scratch_width(const Block *block) { return scratch_width(block); }
 
-void tepals_run(const Block *blocks, long count, const Pass *pass) {
-    const long tokens = pass->tables.tokens, width = blocks->qkv.inputs;
-    float *turns = pass->scratch, *in = turns + tokens * blocks->heads.size, *out = in + tokens * input_width(blocks);
-#pragma omp parallel num_threads(pass->threads)
-    {
-        tabulate_turns(pass, blocks->heads.size, turns);
-        for (const Block *block = blocks; block < blocks + count; block++) {
-            normalize(pass->hidden, tokens, width, block->attention_gain, block->epsilon, in);
-            product(&block->qkv, in, tokens, out, 0);
-            rotate_and_store(pass, &block->heads, turns, out);
-            attend(&block->heads, &pass->tables, out, block->qkv.outputs, in);
-            product(&block->out, in, tokens, pass->hidden, 1);
-            normalize(pass->hidden, tokens, width, block->mlp_gain, block->epsilon, in);
-            product(&block->gate_up, in, tokens, out, 0);
-            gate(out, tokens, block->down.inputs, in);
-            product(&block->down, in, tokens, pass->hidden, 1);
-        }
-    }
-}
+void tepals_run(const Block *blocks, long count, const Pass *pass) { run_blocks(blocks, count, pass); }
 
 // `mask` is by token, and 0 for padding. Null means that there is none.
 void tepals_mark_padding(const PageTables *tables, const uint8_t *mask) {
     for (long token = 0; token < tables->tokens; token++) tables->attended[tables->slots[token]] = !mask || mask[token];
+}
+
+void tepals_store(const Heads *heads, const PageTables *tables, const float *keys, const float *values) {
+    const long width = heads->key_heads * heads->size;
+    for (long token = 0; token < tables->tokens; token++)
+        store(heads, tables->slots[token], keys + token * width, values + token * width);
 }
 
 void tepals_attend(const Heads *heads, const PageTables *tables, const float *queries, float *mixed, long threads) {
@@ -112,9 +27,18 @@ void tepals_attend(const Heads *heads, const PageTables *tables, const float *qu
     attend(heads, tables, queries, heads->heads * heads->size, mixed);
 }
 
-void tepals_multiply(const Matrix *matrix, const float *x, long rows, float *y, long threads) {
+// Returns 0 if it ran out of memory.
+long tepals_multiply(const Matrix *matrix, const float *x, long rows, float *y, long threads) {
+    Activations *groups = malloc(matrix->bits == 16 ? 1 : 1 + rows * PARTS(matrix->inputs, GROUP) * sizeof(Activations));
+    if (!groups) return 0;
 #pragma omp parallel num_threads(threads)
-    product(matrix, x, rows, y, 0);
+    multiply(matrix, (Rows){x, groups}, rows, y);
+    free(groups);
+    return 1;
+}
+
+long tepals_panel_bytes(long inputs, long bits) {
+    return sizeof(Bits) * (bits == 16 ? inputs : PARTS(inputs, GROUP) * group_vectors(bits));
 }
 
 long tepals_fits_bfloat16(const uint32_t *weights, long count) {
@@ -124,6 +48,15 @@ long tepals_fits_bfloat16(const uint32_t *weights, long count) {
     return !(bits & 0xFFFF);
 }
 
-void tepals_pack(const Matrix *matrix, const uint32_t *weights) { pack(matrix, weights); }
+void tepals_pack(const Matrix *matrix, const float *weights, long threads) {
+    if (matrix->bits == 16) return pack_bfloat16(matrix, (const uint32_t *)weights);
+#pragma omp parallel num_threads(threads)
+    pack_groups(matrix, weights);
+}
+
+void tepals_unpack(const Matrix *matrix, float *weights, long threads) {
+#pragma omp parallel num_threads(threads)
+    unpack_groups(matrix, weights);
+}
 
 void tepals_transpose(const Matrix *matrix, const Matrix *turned) { transpose(matrix, turned); }

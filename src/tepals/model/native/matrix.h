@@ -1,133 +1,30 @@
-// Products with a matrix that is kept in bfloat16, in float32 arithmetic.
+// A frozen matrix, in 16, 8 or 4 bits a weight. bfloat16.h and packed.h have the layouts and the products.
 //
-// The matrix lies in panels of 2 * LANES outputs, input by input. Each 32-bit word holds two weights, LANES outputs
-// apart, so a shift and a mask turn one load into two vectors of floats. Every sum runs over the inputs in order, so a
-// row's result does not depend on which other rows it is multiplied with.
+// In each layout the matrix lies in panels of 2 * LANES outputs, and a vector's lanes are different outputs. So no sum
+// crosses lanes, and each runs over the inputs in order: a row's result does not depend on the rows beside it.
 #pragma once
 #include "vectors.h"
 
 #define PANEL (2 * LANES)
-#define GROUP 4  // panels that are read side by side
-#define TILE_ROWS 6
-#define STRIDE 4  // inputs in one turn of the innermost loop
-#define LINE 64   // bytes that a cache fetches at once
-#define PREFETCH 128  // vectors by which a lone stream is fetched ahead
 
 typedef struct {
     const Bits *panels;
     const float *bias;  // may be null
-    long outputs, inputs;
+    long outputs, inputs, bits;
 } Matrix;
-
-INLINE Floats low_weights(Bits pairs) { return (Floats)(pairs << 16); }
-INLINE Floats high_weights(Bits pairs) { return (Floats)(pairs & 0xFFFF0000); }
 
 // Writes a tile's sums, which are [rows, count], from the output `first` on.
 __attribute__((noinline))
-static void finish(const Matrix *matrix, const float *sums, long rows, long count, long first, float *y, int adds) {
+static void finish(const Matrix *matrix, const float *sums, long rows, long count, long first, float *y) {
     const long end = MIN(first + count, matrix->outputs);
     const float *bias = matrix->bias;
     for (long r = 0; r < rows; r++, sums += count, y += matrix->outputs) {
         long output = first;
         for (; output + LANES <= end; output += LANES) {
-            Floats sum = *(const Floats *)(sums + output - first), *to = (Floats *)(y + output);
+            Floats sum = *(const Floats *)(sums + output - first);
             if (bias) sum += *(const Floats *)(bias + output);
-            if (adds) sum += *to;
-            *to = sum;
+            *(Floats *)(y + output) = sum;
         }
-        for (; output < end; output++) {
-            const float sum = bias ? sums[output - first] + bias[output] : sums[output - first];
-            y[output] = adds ? y[output] + sum : sum;
-        }
+        for (; output < end; output++) y[output] = bias ? sums[output - first] + bias[output] : sums[output - first];
     }
-}
-
-INLINE void add_input(Floats sums[][GROUP][2], const Bits *weights, const float *x, long inputs, int rows, int panels) {
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int p = 0; p < panels; p++) {
-            sums[r][p][0] = multiply_add(sums[r][p][0], splat(x[r * inputs]), low_weights(weights[p * inputs]));
-            sums[r][p][1] = multiply_add(sums[r][p][1], splat(x[r * inputs]), high_weights(weights[p * inputs]));
-        }
-}
-
-// A row or two wait only for memory, which is quickest read in one stream. Narrower vectors would not keep up with it,
-// as each sum waits for the one before.
-INLINE int is_lone_stream(int rows) { return rows <= 2 && sizeof(Bits) == LINE; }
-
-INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int adds, int rows, int panels) {
-    const long inputs = matrix->inputs, ahead = is_lone_stream(rows) ? PREFETCH : GROUP * inputs;
-    const Bits *weights = matrix->panels + first * inputs;
-    Floats sums[TILE_ROWS][GROUP][2];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int p = 0; p < panels; p++) sums[r][p][0] = sums[r][p][1] = splat(0);
-    long k = 0;
-    for (; k + STRIDE <= inputs; k += STRIDE) {
-        UNROLLED for (int p = 0; p < panels; p++)
-            UNROLLED for (int line = 0; line < STRIDE * (int)sizeof(Bits); line += LINE)
-                __builtin_prefetch((const char *)(weights + p * inputs + k + ahead) + line);
-        UNROLLED for (int step = 0; step < STRIDE; step++)
-            add_input(sums, weights + k + step, x + k + step, inputs, rows, panels);
-    }
-    for (; k < inputs; k++) add_input(sums, weights + k, x + k, inputs, rows, panels);
-    Floats done[2 * TILE_ROWS * GROUP];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int p = 0; p < 2 * panels; p++) done[2 * r * panels + p] = sums[r][p / 2][p % 2];
-    finish(matrix, (float *)done, rows, panels * PANEL, first * PANEL, y, adds);
-}
-
-// As many panels at once as leave every sum in a register.
-INLINE void tiles(const Matrix *matrix, long panel, long end, const float *x, float *y, int adds, int rows) {
-    const int room = is_lone_stream(rows) ? 1 : (REGISTERS - 4) / (2 * rows + (rows > 1));
-    const int panels = room >= GROUP ? GROUP : room >= 2 ? 2 : 1;
-    for (; panel + panels <= end; panel += panels) tile(matrix, panel, x, y, adds, rows, panels);
-    for (; panel < end; panel++) tile(matrix, panel, x, y, adds, rows, 1);
-}
-
-// y = x @ matrix.T + bias, or with `adds` y plus that. The threads of the caller's team share the work.
-static void product(const Matrix *matrix, const float *x, long rows, float *y, int adds) {
-    const long panels = (matrix->outputs + PANEL - 1) / PANEL, parts = (rows + TILE_ROWS - 1) / TILE_ROWS;
-#pragma omp for schedule(static)
-    for (long first = 0; first < panels; first += GROUP) {
-        for (long part = 0, end = MIN(first + GROUP, panels); part < parts; part++) {
-            const long row = rows * part / parts;
-            const float *from = x + row * matrix->inputs;
-            float *to = y + row * matrix->outputs;
-            switch (rows * (part + 1) / parts - row) {
-                case 1: tiles(matrix, first, end, from, to, adds, 1); break;
-                case 2: tiles(matrix, first, end, from, to, adds, 2); break;
-                case 3: tiles(matrix, first, end, from, to, adds, 3); break;
-                case 4: tiles(matrix, first, end, from, to, adds, 4); break;
-                case 5: tiles(matrix, first, end, from, to, adds, 5); break;
-                default: tiles(matrix, first, end, from, to, adds, TILE_ROWS);
-            }
-        }
-    }
-}
-
-// Lays out `weights`, which are [outputs, inputs].
-static void pack(const Matrix *matrix, const uint32_t *weights) {
-    uint32_t *pairs = (uint32_t *)matrix->panels;
-    for (long first = 0; first < matrix->outputs; first += PANEL)
-        for (long k = 0; k < matrix->inputs; k++)
-            for (long low = first; low < first + LANES; low++) {
-                uint32_t a = low < matrix->outputs ? weights[low * matrix->inputs + k] : 0;
-                uint32_t b = low + LANES < matrix->outputs ? weights[(low + LANES) * matrix->inputs + k] : 0;
-                *pairs++ = a >> 16 | b;
-            }
-}
-
-// Lays out the transpose of `matrix` in `turned`, which has the room for it.
-static void transpose(const Matrix *matrix, const Matrix *turned) {
-    for (long first = 0; first < matrix->inputs; first += PANEL)
-        for (long panel = 0; panel * PANEL < matrix->outputs; panel++) {
-            uint32_t square[PANEL][LANES] = {{0}}, *to = (uint32_t *)(turned->panels + first / PANEL * turned->inputs);
-            const long inputs = MIN(PANEL, matrix->inputs - first);
-            memcpy(square, matrix->panels + panel * matrix->inputs + first, inputs * sizeof(Bits));
-            for (long lane = 0, output = panel * PANEL; lane < LANES && output < matrix->outputs; lane++, output++) {
-                Bits a, b;
-                UNROLLED for (int k = 0; k < LANES; k++) a[k] = square[k][lane], b[k] = square[k + LANES][lane];
-                ((Bits *)to)[output] = (a & 0xFFFF) | b << 16;
-                if (output + LANES < matrix->outputs) ((Bits *)to)[output + LANES] = a >> 16 | (b & 0xFFFF0000);
-            }
-        }
 }

@@ -1,91 +1,98 @@
-"""A matrix in bfloat16, in the panel layout that matrix.h multiplies by."""
+"""A matrix in 16, 8 or 4 bits a weight, in the panels that matrix.h describes."""
 
-import mmap
-import threading
-from contextlib import suppress
+from collections.abc import Iterator
 from ctypes import byref
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
-from tepals.model.native.bindings import Matrix, library
+from tepals.model.native.bindings import Matrix, address, library
+from tepals.model.native.huge_pages import huge_bytes
 
-_ARENA_BYTES = 16 << 20
-
-
-class _Arena:
-    """Hands out memory in huge pages, which a processor reads faster. They are freed with the last tensor in them."""
-
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._lock = threading.Lock()
-
-    def take(self, nbytes: int) -> torch.Tensor:
-        if nbytes >= _ARENA_BYTES // 2:
-            return _huge(nbytes)
-        with self._lock:
-            if nbytes > len(self._rest):
-                self._rest = _huge(_ARENA_BYTES)
-            # A view would take the whole arena along into a copy or a pickle.
-            taken, self._rest = from_dlpack(self._rest[:nbytes]), self._rest[nbytes:]
-        return taken
-
-
-def _huge(nbytes: int) -> torch.Tensor:
-    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
-
-
-_ARENA = _Arena()
+_TILE_WEIGHTS = 2 << 20  # packing and training convert this many at a time, so no matrix is ever held twice
 
 
 def fits_bfloat16(weight: torch.Tensor) -> bool:
     """Whether a matrix on the CPU loses nothing in bfloat16."""
+    if weight.dtype == torch.bfloat16:
+        return True
     weight = weight.float().contiguous()
-    return bool(library().tepals_fits_bfloat16(weight.data_ptr(), weight.numel()))
+    return bool(library().tepals_fits_bfloat16(address(weight), weight.numel()))
 
 
+def _panel_outputs() -> int:
+    return int(2 * library().tepals_lanes())
+
+
+@dataclass(frozen=True)
 class Panels:
-    def __init__(self, outputs: int, inputs: int, bias: torch.Tensor | None, *, lasting: bool) -> None:
-        """Unless it is `lasting`, it takes no huge pages."""
-        self.shape = outputs, inputs
-        self._bias = None if bias is None else bias.detach().float().contiguous()
-        lanes = library().tepals_lanes()
-        nbytes = -(-outputs // (2 * lanes)) * inputs * lanes * 4
-        memory = _ARENA.take(nbytes) if lasting else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        self._pairs = memory.view(torch.bfloat16).view(-1, inputs, lanes, 2)
+    outputs: int
+    inputs: int
+    bits: int
+    memory: torch.Tensor  # [panels, bytes]
+    bias: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, weight: torch.Tensor, bias: torch.Tensor | None) -> Self:
-        weight = weight.float().contiguous()
-        if not fits_bfloat16(weight):
-            raise OverflowError("a weight has more digits than bfloat16")
-        panels = cls(len(weight), weight.shape[1], bias, lasting=True)
-        library().tepals_pack(byref(panels.matrix), weight.data_ptr())
+    def of(cls, weight: torch.Tensor, bias: torch.Tensor | None, bits: int) -> Self:
+        """In 16 bits it takes only weights that lose nothing."""
+        outputs, inputs = weight.shape
+        count, nbytes = _memory_shape(outputs, inputs, bits)
+        bias = None if bias is None else bias.detach().float().clone()  # an expert's is a view of all the others'
+        panels = cls(outputs, inputs, bits, huge_bytes(count * nbytes).view(count, nbytes), bias)
+        for rows, tile in panels._tiles():
+            floats = weight[rows].float().contiguous()
+            if bits == 16 and not fits_bfloat16(floats):
+                raise OverflowError("a weight has more digits than bfloat16")
+            library().tepals_pack(byref(tile.matrix), address(floats), torch.get_num_threads())
         return panels
 
     @property
     def matrix(self) -> Matrix:
         """The matrix for C. It is made anew each time, as a copy of this object has other addresses."""
-        return Matrix(self._pairs.data_ptr(), None if self._bias is None else self._bias.data_ptr(), *self.shape)
-
-    def transposed(self) -> "Panels":
-        turned = Panels(self.shape[1], self.shape[0], None, lasting=False)
-        library().tepals_transpose(byref(self.matrix), byref(turned.matrix))
-        return turned
+        return Matrix(self.memory.data_ptr(), address(self.bias), self.outputs, self.inputs, self.bits)
 
     def dense(self) -> torch.Tensor:
-        return self._pairs.permute(0, 3, 2, 1).flatten(0, 2)[: self.shape[0]]
+        """The weights, as [outputs, inputs]."""
+        if self.bits == 16:
+            pairs = self.memory.view(torch.bfloat16).view(len(self.memory), self.inputs, -1, 2)
+            return pairs.permute(0, 3, 2, 1).flatten(0, 2)[: self.outputs]
+        turned = self.memory.new_empty(self.inputs, len(self.memory) * _panel_outputs(), dtype=torch.float32)
+        library().tepals_unpack(byref(self.matrix), address(turned), torch.get_num_threads())
+        return turned[:, : self.outputs].t()
 
     def multiply(self, states: torch.Tensor) -> torch.Tensor:
-        outputs, inputs = self.shape
-        if states.shape[-1] != inputs or not states.is_cpu:
-            raise RuntimeError(f"a matrix on the CPU with {inputs} inputs was given {states.shape} on {states.device}")
+        if states.shape[-1] != self.inputs or not states.is_cpu:
+            given = f"{states.shape} on {states.device}"
+            raise RuntimeError(f"a matrix on the CPU with {self.inputs} inputs was given {given}")
         rows = states.float().contiguous()
-        product = rows.new_empty(*rows.shape[:-1], outputs)
-        work = rows.data_ptr(), rows.numel() // inputs, product.data_ptr(), torch.get_num_threads()
-        library().tepals_multiply(byref(self.matrix), *work)
+        product = rows.new_empty(*rows.shape[:-1], self.outputs)
+        work = rows.data_ptr(), rows.numel() // self.inputs, product.data_ptr(), torch.get_num_threads()
+        if not library().tepals_multiply(byref(self.matrix), *work):
+            raise MemoryError("there is no room to quantise a product's inputs")
         return product.to(states.dtype)
+
+    def back(self, gradient: torch.Tensor) -> torch.Tensor:
+        """The gradient of the states, from that of the product. It is not rounded to 8 bits, as the states were."""
+        parts = (tile._tile_back(gradient[..., rows].float()) for rows, tile in self._tiles())
+        return sum(parts, next(parts)).to(gradient.dtype)
+
+    def _tile_back(self, gradient: torch.Tensor) -> torch.Tensor:
+        if self.bits < 16:
+            return gradient @ self.dense()
+        memory = self.memory.new_empty(_memory_shape(self.inputs, self.outputs, 16))
+        turned = Panels(self.inputs, self.outputs, 16, memory)
+        library().tepals_transpose(byref(self.matrix), byref(turned.matrix))
+        return turned.multiply(gradient)
+
+    def _tiles(self) -> Iterator[tuple[slice, Self]]:
+        """Runs of outputs, each as a matrix of its own that shares this one's memory, and has no bias."""
+        each = max(1, _TILE_WEIGHTS // (self.inputs * _panel_outputs()))
+        for nth, memory in enumerate(self.memory.split(each)):
+            first = nth * each * _panel_outputs()
+            end = min(first + each * _panel_outputs(), self.outputs)
+            yield slice(first, end), replace(self, outputs=end - first, memory=memory, bias=None)
+
+
+def _memory_shape(outputs: int, inputs: int, bits: int) -> tuple[int, int]:
+    return -(-outputs // _panel_outputs()), library().tepals_panel_bytes(inputs, bits)

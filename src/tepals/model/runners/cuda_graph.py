@@ -15,8 +15,9 @@ from tepals.model.attention.backend import AttentionBackend, Scoring
 from tepals.model.attention.batch import Segment, join
 from tepals.model.attention.pool import PagePool
 from tepals.model.attention.sdpa import Group, attend
-from tepals.model.families.traits import sliding_blocks
-from tepals.model.runners.fused import Fused, FusedBlocks
+from tepals.model.families.traits import has_experts, sliding_blocks
+from tepals.model.runners.fused import Fused
+from tepals.model.runners.fused_block import FusedBlocks
 from tepals.model.runners.runner import first_obstacle
 from tepals.model.settings import Setup
 
@@ -116,6 +117,7 @@ class CudaGraphs(Fused):
             return f"they need CUDA, and the device is {setup.device}"
         obstacles = {
             "they have no sliding window": sliding_blocks(setup.config)[0],
+            "choosing experts makes the host wait, which a graph cannot": has_experts(setup.config),
             "bitsandbytes' int8 product makes the host wait, which a graph cannot": setup.settings.quant_type == "int8",
         }
         return super().obstacle(setup) or first_obstacle(obstacles)

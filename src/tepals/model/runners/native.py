@@ -12,21 +12,25 @@ from tepals.core.blocks import Blocks
 from tepals.model.attention.batch import Segment, prepare_attention
 from tepals.model.attention.native import NativeAttention, describe_heads
 from tepals.model.attention.pool import PagePool
-from tepals.model.families.traits import head_size, sliding_blocks
+from tepals.model.families.block_spec import Gating, activation_name, gating_of
+from tepals.model.families.traits import head_size
 from tepals.model.linear.autotune import install
 from tepals.model.linear.kernels import Native
-from tepals.model.native.bindings import Block, Pass, library, why_unavailable
-from tepals.model.runners.fused import Fused, FusedBlock, FusedBlocks
+from tepals.model.native import bindings as c
+from tepals.model.native.bindings import address, library, why_unavailable
+from tepals.model.runners.fused import Fused
+from tepals.model.runners.fused_block import FusedBlock, FusedBlocks
 from tepals.model.runners.runner import first_obstacle
 from tepals.model.settings import Setup
 from tepals.model.states.codec import as_dtype, encode
 
 
 class NativeStep(Fused):
-    """It keeps weights in bfloat16 and computes in float32, so it is exact. C holds the weights' addresses."""
+    """It computes in float32, and is exact unless its weights are quantised. C holds the weights' addresses."""
 
     name = "a native step"
     accepts_all = False
+    _backend: type[NativeAttention]
 
     @classmethod
     def obstacle(cls, setup: Setup) -> str | None:
@@ -35,63 +39,92 @@ class NativeStep(Fused):
         if obstacle := super().obstacle(setup):
             return obstacle
         config, settings = setup.text_config, setup.settings
+        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", 0)
         unsupported = {
-            f"it has no {settings.quant_type} weights (see --quant_type)": settings.quant_type != "none",
-            "it has no sliding window": sliding_blocks(config)[0],
-            f"it has no {config.hidden_act} activation": config.hidden_act not in ("silu", "swish"),
-            f"it cannot take heads of size {head_size(config)}": not NativeAttention.takes_heads(head_size(config)),
+            f"it has no {activation_name(config)} activation": gating_of(config) is None,
+            f"it cannot take heads of size {head_size(config)}": head_size(config) > c.MAX_HEAD_SIZE,
+            f"it cannot take {experts} experts": experts > c.MAX_EXPERTS,
         }
-        if obstacle := first_obstacle(unsupported) or why_unavailable():
-            return obstacle
-        lanes, width = library().tepals_lanes(), config.intermediate_size
+        is_lossy = settings.quant_type == "none" and not setup.fits_bfloat16
         unsuited = {
-            f"the MLP's width of {width} is not a multiple of this processor's {lanes} lanes": width % lanes,
-            "it keeps weights in bfloat16, and this checkpoint's are not": not setup.fits_bfloat16,
+            "it keeps weights in bfloat16, and this checkpoint's are not (see --quant_type)": is_lossy,
             "it computes in float32 (see --torch_dtype)": settings.dtype != torch.float32,
         }
-        return first_obstacle(unsuited)
+        return first_obstacle(unsupported) or why_unavailable() or first_obstacle(unsuited)
 
     @classmethod
     def weight_bytes(cls, setup: Setup) -> float:
-        return torch.bfloat16.itemsize
+        return torch.bfloat16.itemsize if setup.settings.quant_type == "none" else super().weight_bytes(setup)
 
     @classmethod
     def install_kernels(cls, blocks: nn.Module, setup: Setup, model_id: str) -> Counter[str]:
-        return install(blocks, Native)
+        if setup.settings.quant_type == "none":
+            return install(blocks, Native)
+        return super().install_kernels(blocks, setup, model_id)
 
     def __init__(self, setup: Setup, stack: FusedBlocks, pools: Sequence[PagePool]) -> None:
         super().__init__(setup, stack, pools)
-        numbers = sorted(map(int, stack.held))
+        numbers, gating = sorted(map(int, stack.held)), gating_of(setup.text_config)
+        assert gating is not None
         self._first = numbers[0]
-        self._blocks = (Block * len(numbers))(*(_describe(stack.block(number), pools[0]) for number in numbers))
-        self._frequencies = stack.rotary.inv_freq.float()
-        self._rotary_gain = float(stack.rotary.attention_scaling)
-        self._scratch = _floats(0, library().tepals_scratch_width(self._blocks))
+        self._blocks = (c.Block * len(numbers))(*(self._describe(stack.block(number), gating) for number in numbers))
+        self._scratch = _floats(0, max(library().tepals_scratch_width(byref(block)) for block in self._blocks))
 
     def accepts(self, segment: Segment) -> bool:
         return segment.lora is None and segment.inputs.prompts is None
 
     def run(self, segments: Sequence[Segment], blocks: Blocks) -> Sequence[torch.Tensor]:
         """It avoids torch where it can: after a pass has flushed the CPU's caches, even a tiny operation is slow."""
-        attention = prepare_attention(NativeAttention, segments, self._pools[0], torch.float32)
-        tokens = attention.tables.tokens
+        (pool,) = self._pools
+        full = sliding = prepare_attention(self._backend, segments, pool, torch.float32)
+        if pool.sliding is not None:
+            windows = [segment.sliding or segment for segment in segments]
+            sliding = prepare_attention(self._backend, windows, pool.sliding.pool, torch.float32)
+        tokens = full.tables.tokens
         ids = array("l", [position for segment in segments for position in _position_ids(segment)])
         hidden = bytearray().join(encode(as_dtype(each.inputs.hidden, torch.float32)).data for each in segments)
-        if len(ids) != tokens or len(hidden) != 4 * tokens * self._blocks[0].qkv.inputs:
+        if not len(ids) == tokens == sliding.tables.tokens or len(hidden) != 4 * tokens * self._blocks[0].qkv.inputs:
             raise IndexError("a pass does not match its pages, or the model's hidden size")
         if self._scratch.shape[0] < tokens:
             self._scratch = _floats(tokens, self._scratch.shape[1])
         states = torch.frombuffer(hidden, dtype=torch.float32)
-        work = Pass(
-            *(attention.tables, torch.get_num_threads()),
-            *(ids.buffer_info()[0], self._frequencies.data_ptr(), self._rotary_gain),
-            *(states.data_ptr(), self._scratch.data_ptr()),
-        )
-        first = byref(self._blocks, (blocks.start - self._first) * sizeof(Block))
+        buffers = ids.buffer_info()[0], states.data_ptr(), self._scratch.data_ptr(), self._scratch.shape[1]
+        work = c.Pass(full.tables, sliding.tables, torch.get_num_threads(), *buffers)
+        first = byref(self._blocks, (blocks.start - self._first) * sizeof(c.Block))
         library().tepals_run(first, len(blocks), byref(work))
         sizes = [segment.inputs.hidden.numel() for segment in segments]
         parts = states.split_with_sizes(sizes) if len(sizes) > 1 else [states]
         return [part.view_as(segment.inputs.hidden) for segment, part in zip(segments, parts, strict=True)]
+
+    def _describe(self, block: FusedBlock, gating: Gating) -> c.Block:
+        """Whatever the block lacks is left as zeros."""
+        spec, (pool,) = block.spec, self._pools
+        pool = pool.sliding.pool if pool.sliding and spec.window else pool
+        cache = self._backend.cache_of(pool, spec.number, spec.key_heads, spec.head_size)
+        rope = spec.rope
+        return c.Block(
+            **{name: getattr(block, name).kernel.stored.matrix for name in spec.products},
+            **{place: c.Norm(address(gain), len(gain)) for place, gain in spec.norms.items()},
+            epsilon=spec.epsilon,
+            clip=spec.clip or 0,
+            residual_scale=spec.residual_scale,
+            rope=c.Rope(address(rope.frequencies), len(rope.frequencies), rope.gain) if rope else c.Rope(),
+            heads=describe_heads(spec.heads, spec.head_size, spec.window, *cache, block.scoring),
+            gating=c.Gating(*gating),
+            experts=_describe_experts(block),
+        )
+
+
+def _describe_experts(block: FusedBlock) -> c.Experts:
+    if (routing := block.spec.routing) is None:
+        return c.Experts()
+    count = len(block.router.weight)
+    router = (address(getattr(block.router, name, None)) for name in ("weight", "bias", "e_score_correction_bias"))
+    matrices = (
+        (c.Matrix * count)(*(expert.kernel.stored.matrix for expert in experts))
+        for experts in (block.experts.gate_up, block.experts.down)
+    )
+    return c.Experts(count, *routing, *router, *matrices)
 
 
 def _floats(*shape: int) -> torch.Tensor:
@@ -103,10 +136,3 @@ def _position_ids(segment: Segment) -> list[int]:
     if (given := segment.inputs.position_ids) is None:
         return list(range(segment.position, segment.end)) * len(segment.table)
     return [position for row in given.tolist() for position in row]
-
-
-def _describe(block: FusedBlock, pool: PagePool) -> Block:
-    like = _floats(0, block.key_heads, block.head_size)
-    heads = describe_heads(block.query_heads, *pool.of_block(block.number, like, like), block.scoring)
-    matrices = (each.kernel.stored.matrix for each in block.matrices)
-    return Block(*matrices, *(gain.data_ptr() for gain in block.gains), block.epsilon, heads)

@@ -15,10 +15,12 @@ from tepals.model.attention.pool import PagePool
 from tepals.model.attention.sdpa import SdpaAttention, UncachedAttention
 from tepals.model.checkpoint.prequantized import published_quant_type, stays_quantized
 from tepals.model.families.traits import traits_of
-from tepals.model.linear.autotune import BLOCK_WORKLOAD, tune
+from tepals.model.linear.autotune import BLOCK_WORKLOAD, install, tune
+from tepals.model.linear.quantized import NATIVE_QUANTIZED, QUANTIZED
 from tepals.model.settings import Setup
 
 _QUANTIZED_BYTES = {"int8": 1.02, "nf4": 0.57}  # a weight, with its part of the scales
+_NATIVE_QUANTIZED_BYTES = {"int8": 8.5 / 8, "nf4": 5 / 8}
 
 
 class Runner(ABC):
@@ -36,8 +38,15 @@ class Runner(ABC):
     @classmethod
     def weight_bytes(cls, setup: Setup) -> float:
         """The most that a weight of a matrix takes, once it is loaded."""
+        if packs_natively(setup):
+            return _NATIVE_QUANTIZED_BYTES[setup.settings.quant_type]
         quant_type = published_quant_type(setup.config) or setup.settings.quant_type
         return _QUANTIZED_BYTES.get(quant_type, setup.settings.dtype.itemsize)
+
+    @classmethod
+    def cache_bytes(cls, setup: Setup) -> int:
+        """What one number takes in the KV cache."""
+        return setup.settings.dtype.itemsize
 
     @classmethod
     def arrange(cls, stock: Any, setup: Setup) -> nn.Module:
@@ -50,10 +59,14 @@ class Runner(ABC):
 
     @classmethod
     def install_kernels(cls, blocks: nn.Module, setup: Setup, model_id: str) -> Counter[str]:
-        """Moves the matrices to the quickest exact kernel. Returns how many run on each."""
+        """Moves the matrices to the quickest kernel of the width that is asked for. Returns how many run on each."""
         settings = setup.settings
+        if packs_natively(setup):
+            return install(blocks, NATIVE_QUANTIZED[settings.quant_type])
+        if settings.quant_type != "none":
+            return tune(blocks, model_id, BLOCK_WORKLOAD, QUANTIZED[settings.quant_type])
         magnifies_rounding = traits_of(setup.text_config).ill_conditioned and settings.dtype == torch.float32
-        if not settings.tuned or settings.quant_type != "none" or stays_quantized(setup.config) or magnifies_rounding:
+        if not settings.tuned or stays_quantized(setup.config) or magnifies_rounding:
             return Counter()
         return tune(blocks, model_id, BLOCK_WORKLOAD)
 
@@ -99,6 +112,12 @@ class PagedRunner(Runner):
     @abstractmethod
     def _forward(self, batches: Sequence[PackedBatch], blocks: Blocks) -> torch.Tensor:
         """Takes a batch for each device, and returns [tokens, hidden size]."""
+
+
+def packs_natively(setup: Setup) -> bool:
+    """Whether the matrices are to be quantised by our own C code, which needs no bitsandbytes."""
+    kernel = NATIVE_QUANTIZED.get(setup.settings.quant_type)
+    return kernel is not None and setup.settings.tuned and all(map(kernel.is_available, setup.settings.devices))
 
 
 def first_obstacle(obstacles: Mapping[str, object]) -> str | None:

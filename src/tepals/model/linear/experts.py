@@ -1,0 +1,50 @@
+"""Experts as linear layers. transformers keeps a block's in two tensors of three dimensions, which no kernel takes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from tepals.model.linear.kernels import frozen_linear
+
+_MATRICES = ("gate_up_proj", "down_proj")
+
+
+class SplitExperts(nn.Module):
+    """Has the forward of transformers' experts. It reads only those that are chosen, each once for all its tokens."""
+
+    def __init__(self, stock: Any) -> None:
+        """Takes the weights out of `stock`, with no copy, and keeps it only for its activation."""
+        super().__init__()
+        self.gate_up, self.down = (nn.ModuleList(_take_matrices(stock, name)) for name in _MATRICES)
+        self._activate = stock._apply_gate
+
+    def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """`chosen` and `weights` are [tokens, top k]."""
+        experts, order = chosen.flatten().sort(stable=True)
+        used, counts = (each.tolist() for each in experts.cpu().unique_consecutive(return_counts=True))
+        parts = zip(used, hidden[order // chosen.shape[1]].split(counts), strict=True)
+        outputs = [self.down[expert](self._activate(self.gate_up[expert](rows))) for expert, rows in parts]
+        by_token = torch.cat(outputs)[order.argsort()].view(*chosen.shape, -1)
+        return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+
+
+def split_experts(module: nn.Module) -> None:
+    """Splits all the experts inside `module` that are gated MLPs, kept in transformers' usual way."""
+    for parent in list(module.modules()):
+        for name, child in parent.named_children():
+            if _is_splittable(child):
+                parent.add_module(name, SplitExperts(child))
+
+
+def _is_splittable(part: Any) -> bool:
+    if not getattr(part, "has_gate", False) or getattr(part, "has_post_expert_norm", True):
+        return False
+    return {name.removesuffix("_bias") for name, _ in part.named_parameters()} == set(_MATRICES)
+
+
+def _take_matrices(stock: Any, name: str) -> Iterator[nn.Linear]:
+    weights, biases = stock._parameters.pop(name).detach(), stock._parameters.pop(f"{name}_bias", None)
+    for expert, weight in enumerate(weights.mT if stock.is_transposed else weights):
+        yield frozen_linear(weight, None if biases is None else biases[expert])

@@ -1,0 +1,114 @@
+// Products with a matrix that is kept in 8 or 4 bits, in integer arithmetic.
+//
+// A group is 32 consecutive inputs of one output. Its weights are `scale * code + offset`, with both numbers in bfloat16.
+// In 8 bits the offset is -128 scales, and is not stored. So a weight takes 8.5 or 5 bits.
+//
+// A panel lies group by group: a vector of scales, in 4 bits one of offsets, and then the codes. Each lane of a vector of
+// codes has four inputs. In 4 bits the low nibbles are the panel's first LANES outputs, and the high ones the rest. In
+// 8 bits each half of the panel has eight vectors of its own.
+//
+// Activations are quantised to 8 bits in the same groups, each row apart. An outlier then spoils only its own group.
+#pragma once
+#include <math.h>
+#include "dot.h"
+#include "matrix.h"
+
+#define GROUP 32
+#define PACKED_ROWS (REGISTERS > 16 ? 6 : 4)  // in a tile
+#define PACKED_PREFETCH 2048                  // bytes
+
+typedef struct {
+    int8_t codes[GROUP];
+    float scale, sum;  // the sum is of the rounded values, which an offset is multiplied by
+} Activations;
+
+typedef struct {
+    Floats scale, offset;
+} Grid;
+
+INLINE long header_vectors(long bits) { return bits == 4 ? 2 : 1; }
+INLINE long group_vectors(long bits) { return header_vectors(bits) + 2 * bits; }
+
+// The scales and offsets of a group, for one half of its panel.
+INLINE Grid grid_of(const Bits *group, long bits, int half) {
+    const Floats scale = high_half(group[0] << (half ? 0 : 16));
+    if (bits == 8) return (Grid){scale, scale * -128.0f};
+    return (Grid){scale, high_half(group[1] << (half ? 0 : 16))};
+}
+
+static void quantize_row(const float *row, long width, Activations *groups) {
+    for (long start = 0; start < width; start += GROUP, groups++) {
+        float padded[GROUP], most = 0, poison = 0;
+        const float *x = row + start;
+        if (width - start < GROUP) x = memcpy(memset(padded, 0, sizeof padded), x, (width - start) * sizeof(float));
+#pragma omp simd reduction(max : most) reduction(+ : poison)
+        for (int i = 0; i < GROUP; i++) most = MAX(most, fabsf(x[i])), poison += x[i] * 0;
+        const float inverse = most > 1e-30f && poison == 0 ? 127 / most : 0;
+        int32_t codes[GROUP], sum = 0;
+#pragma omp simd reduction(+ : sum)
+        for (int i = 0; i < GROUP; i++) sum += codes[i] = (int32_t)(x[i] * inverse + ROUNDER - ROUNDER);
+#pragma omp simd
+        for (int i = 0; i < GROUP; i++) groups->codes[i] = codes[i];
+        groups->scale = most / 127 + poison;  // NaN, if any input is not finite
+        groups->sum = groups->scale * sum;
+    }
+}
+
+// For each row, the partial sums of one group's inputs with the low nibbles of eight vectors, and with the high ones.
+// If `whole`, with the bytes instead.
+INLINE void dots(Ints sums[][2], const Bits *codes, const Activations *x, long stride, int rows, int whole) {
+    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (Ints){0};
+    UNROLLED for (int k = 0; k < GROUP / 4; k++) {
+        const Bits low = codes[k] & (whole ? 0xFFFFFFFF : 0x0F0F0F0F), high = codes[k] >> 4 & 0x0F0F0F0F;
+        UNROLLED for (int r = 0; r < rows; r++) {
+            uint32_t four;
+            memcpy(&four, x[r * stride].codes + 4 * k, 4);
+            sums[r][0] = add_dot(sums[r][0], low, four + (Bits){0});
+            if (!whole) sums[r][1] = add_dot(sums[r][1], high, four + (Bits){0});
+        }
+    }
+}
+
+INLINE Floats add_group(Floats sum, Ints dot, Grid grid, const Activations *x) {
+    sum = multiply_add(sum, __builtin_convertvector(dot, Floats) * grid.scale, splat(x->scale));
+    return multiply_add(sum, grid.offset, splat(x->sum));
+}
+
+INLINE void packed_tile(const Matrix *matrix, long panel, const Activations *x, float *y, int rows, int bits) {
+    const long groups = PARTS(matrix->inputs, GROUP);
+    const Bits *group = matrix->panels + panel * groups * group_vectors(bits);
+    Floats sums[PACKED_ROWS][2] = {0};
+    for (const Activations *end = x + groups; x < end; x++, group += group_vectors(bits)) {
+        UNROLLED for (int at = 0; at < group_vectors(bits) * (int)sizeof(Bits); at += LINE)
+            __builtin_prefetch((const char *)group + PACKED_PREFETCH + at);
+        Ints partial[PACKED_ROWS][2];
+        if (bits == 4) dots(partial, group + 2, x, groups, rows, 0);
+        UNROLLED for (int half = 0; half < 2; half++) {
+            if (bits == 8) dots(partial, group + 1 + 8 * half, x, groups, rows, BYTE_CODES);
+            const Grid grid = grid_of(group, bits, half);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                Ints dot = total(partial[r][bits == 4 ? half : 0], 1);
+                if (bits == 8) dot += total(partial[r][1], 16);
+                sums[r][half] = add_group(sums[r][half], dot, grid, x + r * groups);
+            }
+        }
+    }
+    Floats done[2 * PACKED_ROWS];
+    UNROLLED for (int i = 0; i < 2 * rows; i++) done[i] = sums[i / 2][i % 2];
+    finish(matrix, (float *)done, rows, PANEL, panel * PANEL, y);
+}
+
+INLINE void packed_panel(const Matrix *matrix, long panel, const Activations *x, long rows, float *y, int bits) {
+    const long groups = PARTS(matrix->inputs, GROUP);
+    for (; rows >= PACKED_ROWS; rows -= PACKED_ROWS, x += PACKED_ROWS * groups, y += PACKED_ROWS * matrix->outputs)
+        packed_tile(matrix, panel, x, y, PACKED_ROWS, bits);
+    for (; rows >= 2; rows -= 2, x += 2 * groups, y += 2 * matrix->outputs) packed_tile(matrix, panel, x, y, 2, bits);
+    if (rows) packed_tile(matrix, panel, x, y, 1, bits);
+}
+
+static void packed_product(const Matrix *matrix, const Activations *x, long rows, float *y) {
+#pragma omp for schedule(static) nowait
+    for (long panel = 0; panel < PARTS(matrix->outputs, PANEL); panel++)
+        if (matrix->bits == 4) packed_panel(matrix, panel, x, rows, y, 4);
+        else packed_panel(matrix, panel, x, rows, y, 8);
+}

@@ -1,0 +1,38 @@
+"""The probe: a short prefill and a few decode steps, by which a span's runners are checked as it loads."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from tepals.model.attention.batch import Segment
+from tepals.model.runners.runner import Runner
+from tepals.model.settings import Setup
+from tepals.model.span import Span
+from tepals.model.states.inputs import Inputs
+
+_PREFILL_TOKENS, _TOKENS = 5, 8
+
+
+def probe_states(setup: Setup) -> torch.Tensor:
+    noise = torch.randn(1, _TOKENS, setup.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    return noise.to(setup.settings.dtype)
+
+
+def run_probe(span: Span, first: Runner) -> torch.Tensor:
+    """The probe's output, with the runners that are quicker than `first` left out."""
+    hidden, memory = probe_states(span.setup), dict[str, Any]()
+    edges = itertools.pairwise([0, *range(_PREFILL_TOKENS, _TOKENS + 1)])
+    steps = [Segment(Inputs(hidden[:, start:end]), start, [[0]], memory=memory) for start, end in edges]
+    runners = span.runners[span.runners.index(first) :]
+    return torch.cat([span.run([step], span.settings.blocks, runners)[0] for step in steps], 1).float()
+
+
+def worst_error(span: Span, expected: torch.Tensor) -> float:
+    """The largest relative error among the span's runners.
+
+    It goes by the medians of the prefill and of the decoding, since rounding may send one token to another expert.
+    """
+    errors = [((run_probe(span, runner) - expected).norm(dim=2) / expected.norm(dim=2))[0] for runner in span.runners]
+    medians = [part.median() for by_token in errors for part in by_token.tensor_split([_PREFILL_TOKENS])]
+    return float(torch.stack(medians).max())

@@ -1,0 +1,120 @@
+"""Each family that has a block of our own, on each runner that computes it, against transformers."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING
+
+from tepals.model.families import block_spec, tiny
+from tepals.model.states.inputs import Inputs
+from tests.models import assert_close, states
+from tests.spans import BLOCKS, load, step
+
+GEMMA_LAYERS = ["sliding_attention", "sliding_attention", "full_attention"] * 2
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FEATURES = {
+    "llama": {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True},
+    "mistral": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
+    "mixtral": {},
+    "qwen2": {"rope_parameters": YARN, "use_sliding_window": True, "max_window_layers": 4},
+    "qwen3": {},
+    "qwen3_moe": {"mlp_only_layers": [3], "norm_topk_prob": True},
+    "gemma2": {},
+    "gemma3_text": {"layer_types": GEMMA_LAYERS, "attn_logit_softcapping": 1.0},
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 9},
+    "granite": {"residual_multiplier": 0.4, "attention_multiplier": 0.1},
+    "granitemoe": {"residual_multiplier": 0.4},
+    "olmoe": {"clip_qkv": 0.8},
+    "glm4_moe": {"first_k_dense_replace": 3, "n_group": 2, "routed_scaling_factor": 2.5, "use_qk_norm": True},
+    "smollm3": {},
+    "gpt_oss": {"swiglu_limit": 1.0},
+}
+
+
+def tiny_model(family, folder):
+    """Its MLPs' width fills no vector, panel or group."""
+    config = tiny.shrink(CONFIG_MAPPING[family](num_hidden_layers=6, **FEATURES.get(family, {})))
+    config.intermediate_size = config.moe_intermediate_size = 44
+    model = tiny.random_model(config)
+    for name, buffer in model.named_buffers():
+        if "correction" in name:
+            buffer.copy_(torch.tensor([0.25, 0.0, 0.0, 0.125]))
+    for parameter in model.parameters():
+        parameter.copy_(parameter.bfloat16())
+    model.save_pretrained(folder)
+    return model
+
+
+def through_blocks(model, hidden):
+    outputs, layers = [], model.model.layers
+    layers[BLOCKS.start].register_forward_pre_hook(lambda _, args: (hidden, *args[1:]))
+    layers[BLOCKS.end - 1].register_forward_hook(lambda _, __, output: outputs.append(output))
+    model.model(inputs_embeds=hidden.detach())
+    return outputs[0]
+
+
+def in_steps(span, hidden):
+    edges = itertools.pairwise([0, 21, 22, 23, hidden.shape[1]])
+    return torch.cat([step(span, hidden[:, start:end], start) for start, end in edges], 1)
+
+
+def test_every_layout_is_tried_here():
+    assert set(FEATURES) == set(block_spec._LAYOUTS)
+
+
+@pytest.mark.parametrize("family", FEATURES)
+def test_the_native_step_and_the_fused_layers_are_exact(family, tmp_path):
+    hidden = states(2, 40)
+    expected = through_blocks(tiny_model(family, tmp_path), hidden)
+    span = load(str(tmp_path))
+    assert span.path == "fused layers on native kernels, with a native step"
+    assert_close(in_steps(span, hidden), expected)
+    del span.runners[0]
+    assert_close(in_steps(span, hidden), expected)
+
+
+@pytest.mark.parametrize(("mode", "kernel", "most"), [("int8", "native8", 0.03), ("nf4", "native4", 0.25)])
+@pytest.mark.parametrize("family", ["phi3", "glm4_moe", "gpt_oss"])
+def test_packed_weights_stay_close_and_batch_mates_change_nothing(family, mode, kernel, most, tmp_path):
+    hidden = states(2, 40)
+    expected = through_blocks(tiny_model(family, tmp_path), hidden)
+    span = load(str(tmp_path), quant_type=mode)
+    assert span.path == f"fused layers on {kernel} kernels, with a native step"
+    routers = {name for name, parameter in span.stack.named_parameters() if parameter.ndim > 1}
+    assert all(name.endswith("router.weight") for name in routers)
+    together = step(span, hidden, 0)
+    assert 1e-4 < ((together - expected).norm(dim=2) / expected.norm(dim=2)).median() < most
+    assert torch.equal(in_steps(span, hidden[:1]), together[:1])
+    assert {keys.dtype for keys, _ in span.pools[0].blocks.values()} == {torch.bfloat16}
+
+
+def test_gradients_pass_through_packed_experts(tmp_path):
+    hidden, direction = states(1, 12).requires_grad_(), states(1, 12, seed=1)
+    (expected,) = torch.autograd.grad(through_blocks(tiny_model("glm4_moe", tmp_path), hidden), hidden, direction)
+    output = load(str(tmp_path), quant_type="int8").run_uncached(Inputs(hidden), None, BLOCKS)
+    (found,) = torch.autograd.grad(output, hidden, direction)
+    assert ((found - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.05
+
+
+@pytest.mark.parametrize(("mode", "most"), [("none", 1e-4), ("int8", 0.03)])
+def test_a_family_with_no_block_of_ours_still_has_its_experts_on_kernels(mode, most, tmp_path):
+    model, hidden = tiny_model("deepseek_v3", tmp_path), states(1, 30)
+    span, expected = load(str(tmp_path), quant_type=mode), through_blocks(model, hidden)
+    assert span.path.startswith("stock layers")
+    assert span.kernels.total() == 4 * (5 + 3) + 3 * 4 * 2  # attention and the dense MLP, and three blocks of experts
+    assert ((in_steps(span, hidden) - expected).norm(dim=2) / expected.norm(dim=2)).median() < most
+
+
+def test_a_layout_that_is_wrong_only_far_into_a_text_is_not_trusted(tmp_path, monkeypatch, caplog):
+    def uncapped(layer, rotary):
+        return replace(describe(layer, rotary), softcap=None)
+
+    model, describe = tiny_model("gemma2", tmp_path), block_spec.BlockSpec.of
+    model.config.attn_logit_softcapping = 5000.0  # which no probe of these weights would notice
+    model.config.save_pretrained(tmp_path)
+    monkeypatch.setattr(block_spec.BlockSpec, "of", uncapped)
+    assert load(str(tmp_path)).path == "stock layers on plain kernels"
+    assert "on a tiny model" in caplog.text
