@@ -9,7 +9,7 @@ from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.linear import autotune
 from tepals.model.loading import load_span
-from tepals.model.runners import fused
+from tepals.model.runners import fused_block
 from tepals.model.sizing import BlockSize
 from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, gpt2_config, llama_config, local_blocks, save_random, states
@@ -85,7 +85,7 @@ def test_an_ill_conditioned_family_keeps_transformers_arithmetic_in_float32(gpt2
 
 
 def test_a_fast_path_that_differs_from_transformers_is_not_used(llama, monkeypatch, caplog):
-    stacked = fused._stacked
-    monkeypatch.setattr(fused, "_stacked", lambda *parts: stacked(*parts[::-1]))
+    stacked = fused_block._stacked
+    monkeypatch.setattr(fused_block, "_stacked", lambda *parts: stacked(*parts[::-1]))
     assert load(llama).path == "stock layers on plain kernels"
     assert "differs from transformers" in caplog.text

@@ -66,7 +66,8 @@ def load_span(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | N
 
 def tuned_span(setup: Setup, stack: nn.Module, model_id: str) -> Span:
     """Puts loaded blocks on the kernels that their quickest runner wants. `model_id` keys the autotuner's memory."""
-    _split_experts_for_kernels(setup, stack)
+    if setup.splits_experts:
+        split_experts(stack)
     settings = setup.settings
     is_exact = settings.dtype == torch.float32 and settings.quant_type == "none"
     if settings.tuned and is_exact and all(map(Native.is_available, settings.devices)):
@@ -111,7 +112,7 @@ def _probed_span(setup: Setup, stock: StockBlocks, model_id: str, tolerance: flo
     if setup.settings.quant_type == "none":
         return _checked(tuned_span(setup, stack, model_id), expected, tolerance)
     # The probe could not tell quantisation's loss from a fault. So it runs before, and then between the runners.
-    _split_experts_for_kernels(setup, stack)
+    split_experts(stack)
     unquantized = replace(setup, settings=replace(setup.settings, quant_type="none"), fits_bfloat16=False)
     _checked(Span(unquantized, stack), expected, tolerance)
     span = tuned_span(setup, stack, model_id)
@@ -122,12 +123,6 @@ def _checked(span: Span, expected: torch.Tensor, tolerance: float) -> Span:
     if not (error := worst_error(span, expected)) <= tolerance:
         raise _MismatchError(f"The path of {span.path} differs from transformers by {error:.1e}")
     return span
-
-
-def _split_experts_for_kernels(setup: Setup, stack: nn.Module) -> None:
-    """An accelerator is quicker with transformers' grouped product, unless the experts are to be quantised."""
-    if setup.settings.quant_type != "none" or (setup.settings.tuned and setup.device.type == "cpu"):
-        split_experts(stack)
 
 
 def _try_block_spec(setup: Setup) -> None:

@@ -51,6 +51,11 @@ class Setup:
         return self.config.get_text_config(decoder=True)
 
     @property
+    def splits_experts(self) -> bool:
+        """Whether experts go on our kernels. Unless quantised, an accelerator's keep transformers' grouped product."""
+        return self.settings.quant_type != "none" or (self.settings.tuned and self.device.type == "cpu")
+
+    @property
     def device(self) -> torch.device:
         return self.settings.devices[0]
 

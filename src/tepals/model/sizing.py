@@ -24,8 +24,10 @@ from tepals.model.checkpoint.prequantized import stays_quantized
 from tepals.model.families.introspect import empty_layers
 from tepals.model.families.traits import head_size, sliding_blocks
 from tepals.model.linear.autotune import linear_places
+from tepals.model.linear.experts import expert_weights
 from tepals.model.linear.quantized import tile_bytes
 from tepals.model.runners.native import NativeStep
+from tepals.model.runners.runner import packs_natively
 from tepals.model.runners.select import select
 from tepals.model.runners.tensor_parallel import split_matrices
 from tepals.model.settings import Setup
@@ -170,8 +172,9 @@ class BlockSize:
         config, itemsize, shards = setup.config, setup.settings.dtype.itemsize, len(setup.settings.devices)
         layer = max(empty_layers(config), key=lambda layer: sum(each.numel() for each in layer.parameters()))
         weights = sum(parameter.numel() for parameter in layer.parameters())
-        matrices = sum(_matrix_sizes(layer))
-        weight_bytes = select(setup).quickest.weight_bytes(setup)
+        matrices = sum(_matrix_sizes(layer)) + (expert_weights(layer) if setup.splits_experts else 0)
+        runner = select(setup).quickest
+        weight_bytes = runner.weight_bytes(setup)
         stored = round(matrices * weight_bytes) + (weights - matrices) * itemsize
         # Tensor parallelism gives each device a copy of all that it does not split, such as experts.
         split = sum(matrix.weight.numel() for matrix in split_matrices(setup.text_config, layer))
@@ -185,7 +188,9 @@ class BlockSize:
             loading=loading,
             race=race,
             libraries=_LIBRARY_BYTES,
-            cache_token=_cached_values(config) * itemsize * (shards if _expanded_values(config) else 1),
+            cache_token=_cached_values(config)
+            * runner.cache_bytes(setup)
+            * (shards if _expanded_values(config) else 1),
             working=shards * (pass_tokens * activations + _unpacked_bytes(setup, backward=False)),
             expanded_token=_expanded_values(config) * itemsize,
             scores=shards * _score_bytes(config),
@@ -236,12 +241,16 @@ def _load_bytes(setup: Setup, layer: nn.Module, stored: int) -> tuple[int, int]:
     if setup.device.type in ("cpu", "mps") or len(settings.devices) > 1:
         # The file and a kernel's layout. Quantising makes scaled copies too. The first device takes the whole block.
         devices = len(set(settings.devices))
-        return devices * (2 if settings.quant_type == "none" else 4) * weights, devices * _RACE_BYTES
+        return devices * (
+            2 if settings.quant_type == "none" or packs_natively(setup) else 4
+        ) * weights, devices * _RACE_BYTES
     # The file stays on the host. Matrices are copied as they are stacked or laid out anew; `down` is never stacked.
     sizes = _matrix_sizes(layer)
     largest = max(sizes, default=0)
     copies = itemsize * max(sum(sizes) - largest, largest)
-    return (0 if stays_quantized(setup.config) else weights - stored) + copies, max(0, _RACE_BYTES - copies)
+    # A block's experts are one tensor, which is freed only when the last of them has been quantised.
+    replaced = 0 if setup.splits_experts and expert_weights(layer) else stored
+    return (0 if stays_quantized(setup.config) else weights - replaced) + copies, max(0, _RACE_BYTES - copies)
 
 
 def room_on(device: torch.device, max_memory: int | None) -> int:

@@ -17,6 +17,7 @@ from tepals.model.families.verify import family_of
 from tepals.model.linear.quantized import bitsandbytes
 from tepals.model.loading import load_span
 from tepals.model.lora.lora import Lora
+from tepals.model.runners.runner import packs_natively
 from tepals.model.runners.select import select
 from tepals.model.runners.tensor_parallel import check_splittable
 from tepals.model.settings import Setup, SpanSettings, resolve_device
@@ -59,6 +60,8 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
         tuned=config.kernels == "auto",
     )
     setup = Setup.of(model, family, settings)
+    if config.quant_type != "none" and not packs_natively(setup):
+        bitsandbytes()
     size_of = partial(BlockSize.of, pass_tokens=pass_tokens, trains=not config.no_training)
 
     def measure_room() -> int:
@@ -127,8 +130,6 @@ def _check_flags(checkpoint: Checkpoint, config: ServerConfig, devices: int) -> 
         raise InvalidRequestError(
             f"{checkpoint.name} is quantised already. Drop --quant_type and --tensor_parallel_devices"
         )
-    if config.quant_type != "none":
-        bitsandbytes()
 
 
 def _wanted_blocks(config: ServerConfig, whole: Blocks, name: str) -> int | None:

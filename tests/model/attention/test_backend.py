@@ -6,7 +6,7 @@ import torch
 from tepals.core.pages import pages_for
 from tepals.model.attention import sdpa
 from tepals.model.attention.backend import Row, Scoring
-from tepals.model.attention.native import NativeAttention
+from tepals.model.attention.native import NarrowAttention, NativeAttention
 from tepals.model.attention.pool import PagePool
 from tepals.model.attention.sdpa import SdpaAttention, UncachedAttention
 from tepals.model.settings import CPU
@@ -19,6 +19,7 @@ def sequence(length, seed):
     """Queries, keys, values, and which tokens are not padding."""
     generator = torch.Generator().manual_seed(seed)
     states = [torch.randn(length, heads, SIZE, generator=generator) for heads in (HEADS, KEY_HEADS, KEY_HEADS)]
+    states[1:] = [each.bfloat16().float() for each in states[1:]]  # so that a 16-bit cache loses nothing
     return *states, torch.arange(length) % 11 != 5 if seed % 2 else torch.ones(length, dtype=torch.bool)
 
 
@@ -38,10 +39,12 @@ def run(backend, pool, rows, sequences, cap=None):
     return attention.attend(queries, *attention.store(0, keys, values), Scoring(SCALE, cap))
 
 
-@pytest.mark.parametrize(("backend", "window"), [(SdpaAttention, 0), (SdpaAttention, 18), (NativeAttention, 0)])
-def test_rows_on_scattered_pages_attend_only_to_their_own_past(restart, backend, window):
+@pytest.mark.parametrize(("window", "cap"), [(0, None), (18, 2.0)])
+@pytest.mark.parametrize("backend", [SdpaAttention, NativeAttention, NarrowAttention])
+def test_rows_on_scattered_pages_attend_only_to_their_own_past(restart, backend, window, cap):
     pool, like = PagePool(64, CPU, window), torch.empty(0, KEY_HEADS, SIZE)
-    for tensor in pool.of_block(0, like, like):
+    is_native = backend is not SdpaAttention
+    for tensor in backend.cache_of(pool, 0, KEY_HEADS, SIZE) if is_native else pool.of_block(0, like, like):
         tensor.fill_(torch.nan)  # so that a read of a wrong slot cannot go unnoticed
     pages = iter(torch.randperm(64, generator=torch.Generator().manual_seed(0)).tolist())
     sequences = [sequence(past + new, seed) for seed, (past, new) in enumerate(SHAPES)]
@@ -50,8 +53,8 @@ def test_rows_on_scattered_pages_attend_only_to_their_own_past(restart, backend,
         for seed, (past, new) in enumerate(SHAPES)
     ]
     run(backend, pool, [row._replace(position=0, length=row.position) for row in rows[1:]], sequences[1:])
-    expected = [written_out(*whole, window)[row.position :] for row, whole in zip(rows, sequences, strict=True)]
-    torch.testing.assert_close(run(backend, pool, rows, sequences), torch.cat(expected))
+    expected = [written_out(*whole, window, cap)[row.position :] for row, whole in zip(rows, sequences, strict=True)]
+    torch.testing.assert_close(run(backend, pool, rows, sequences, cap), torch.cat(expected))
 
 
 def test_uncached_attention_leaves_the_pool_alone():

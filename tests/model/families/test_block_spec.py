@@ -88,7 +88,9 @@ def test_packed_weights_stay_close_and_batch_mates_change_nothing(family, mode, 
     together = step(span, hidden, 0)
     assert 1e-4 < ((together - expected).norm(dim=2) / expected.norm(dim=2)).median() < most
     assert torch.equal(in_steps(span, hidden[:1]), together[:1])
-    assert {keys.dtype for keys, _ in span.pools[0].blocks.values()} == {torch.bfloat16}
+    (pool,) = span.pools
+    caches = pool.blocks | (pool.sliding.pool.blocks if pool.sliding else {})
+    assert [keys.dtype for keys, _ in caches.values()] == [torch.bfloat16] * len(BLOCKS)
 
 
 def test_gradients_pass_through_packed_experts(tmp_path):

@@ -8,16 +8,18 @@ import tepals
 from tepals.core.extras import import_extra
 from tepals.model.linear import quantized
 from tepals.model.linear.kernels import KERNELS, KernelLinear
-from tepals.model.linear.quantized import QUANTIZED
+from tepals.model.linear.quantized import NATIVE_QUANTIZED, QUANTIZED
+from tepals.model.native import panels
 from tests.models import assert_close, tokens
 from tests.swarm import record_of
 from tests.training import assert_near, gradients
 
 ERRORS = {"int8": 0.02, "nf4": 0.12}  # what rounding normal weights to that many levels gives
+LOSSY = [(mode, kernel) for mode in QUANTIZED for kernel in [*QUANTIZED[mode], NATIVE_QUANTIZED[mode]]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("mode", "kernel"), [(mode, kernel) for mode in QUANTIZED for kernel in QUANTIZED[mode]])
+@pytest.mark.parametrize(("mode", "kernel"), LOSSY)
 def test_each_kernel_is_as_close_as_its_width_allows(mode, kernel, dtype):
     torch.manual_seed(0)
     weight, bias = torch.randn(160, 96, dtype=dtype).t(), torch.randn(96, dtype=dtype)
@@ -51,7 +53,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch):
         import_extra("tensor_parallel", "parallel")
 
 
-@pytest.mark.parametrize("kernel", [*KERNELS, *QUANTIZED["int8"], *QUANTIZED["nf4"]], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", [*KERNELS, *(kernel for _, kernel in LOSSY)], ids=lambda kernel: kernel.name)
 def test_each_kernel_gives_the_gradient_of_its_own_product_even_after_inference(kernel):
     torch.manual_seed(0)
     layer = KernelLinear(kernel(torch.randn(96, 160).bfloat16().float(), None), 96, 160)
@@ -62,12 +64,41 @@ def test_each_kernel_gives_the_gradient_of_its_own_product_even_after_inference(
     assert_near(states.grad, gradient @ matrix.t(), 4e-3 if kernel.tolerance else 1e-5)  # a product's 16-bit result
 
 
-@pytest.mark.parametrize("kernel", [*QUANTIZED["int8"], *QUANTIZED["nf4"]], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", [kernel for _, kernel in LOSSY], ids=lambda kernel: kernel.name)
 def test_tiles_give_the_product_and_the_gradient_of_the_whole_matrix(kernel, monkeypatch):
     torch.manual_seed(0)
     packed, states, gradient = kernel(torch.randn(208, 150), None), torch.randn(2, 3, 150), torch.randn(2, 3, 208)
     product, matrix = packed(states), packed.unpack()
     monkeypatch.setattr(quantized, "_CPU_TILE_WEIGHTS", 1)  # so 64 rows or columns each, and fewer in the last
+    monkeypatch.setattr(panels, "_TILE_WEIGHTS", 1)
     monkeypatch.setattr(kernel, "unpack", None)
     assert_near(packed(states), product, 1e-5)
     assert_near(packed.back(gradient), gradient @ matrix, 1e-5)
+
+
+@pytest.mark.parametrize(("mode", "bits"), [("int8", 8.5), ("nf4", 5)])
+def test_a_packed_matrix_is_as_small_as_stated_and_the_same_however_it_is_packed(mode, bits, monkeypatch):
+    weight = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
+    whole = NATIVE_QUANTIZED[mode](weight, None).stored.memory
+    assert 8 * whole.nbytes == bits * weight.numel()
+    monkeypatch.setattr(panels, "_TILE_WEIGHTS", 1)
+    assert torch.equal(NATIVE_QUANTIZED[mode](weight, None).stored.memory, whole)
+
+
+def test_searching_for_4_bit_levels_beats_taking_the_extremes():
+    weight = torch.randn(256, 32, generator=torch.Generator().manual_seed(0))
+    low, high = weight.aminmax(dim=1, keepdim=True)
+    plain = ((weight - low) / (high - low) * 15).round() * (high - low) / 15 + low
+    assert (NATIVE_QUANTIZED["nf4"](weight, None).unpack() - weight).norm() < 0.96 * (plain - weight).norm()
+
+
+@pytest.mark.parametrize("mode", NATIVE_QUANTIZED)
+def test_an_outlier_spoils_only_its_own_group_and_nan_only_its_own_row(mode):
+    torch.manual_seed(0)
+    weight, states = torch.randn(40, 96), torch.randn(3, 96)
+    weight[:, :32] = 0
+    kernel = NATIVE_QUANTIZED[mode](weight, None)
+    clean = kernel(states)
+    states[0, 5], states[1, 40] = 1e6, torch.nan
+    spoiled = kernel(states)
+    assert torch.equal(spoiled[::2], clean[::2]) and spoiled[1].isnan().all()

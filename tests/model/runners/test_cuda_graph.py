@@ -2,6 +2,7 @@
 
 import torch
 
+from tepals.model.attention.sdpa import SdpaAttention
 from tepals.model.runners.cuda_graph import CudaGraphs
 from tests.models import assert_close, local_blocks, states
 from tests.spans import load, step
@@ -15,6 +16,8 @@ def graphed(llama, capture=None):
     if DEVICE.type == "cpu" or capture:
         graphs = CudaGraphs(span.setup, span.stack, span.pools, capture or (lambda compute: compute))
         span.runners = [graphs, span.runners[-1]]
+        for runner in span.runners:
+            runner._backend = SdpaAttention  # as on a GPU. The C backend lays out pages in its own way
     return span
 
 

@@ -40,19 +40,21 @@ def setup_of(family="llama", cache="paged", config=None, **settings):
     [
         ({}, [NATIVE, FUSED], []),
         ({"dtype": torch.bfloat16}, [FUSED], ["--torch_dtype", "device is cpu"]),
-        ({"quant_type": "nf4"}, [FUSED], ["--quant_type", "device is cpu"]),
+        ({"quant_type": "nf4"}, [NATIVE, FUSED], []),
+        ({"quant_type": "int8", "config": {"dtype": torch.float16}}, [NATIVE, FUSED], []),
         ({"config": {"dtype": torch.float16}}, [FUSED], ["checkpoint's are not", "cpu"]),
         ({"config": {"quantization_config": {"quant_method": "fp8"}}}, [FUSED], ["checkpoint's are not", "cpu"]),
         ({"config": {"hidden_act": "gelu"}}, [FUSED], ["gelu", "cpu"]),
-        ({"config": {"head_dim": 20}}, [FUSED], ["heads of size 20", "cpu"]),
-        ({"config": {"intermediate_size": 97}}, [FUSED], ["width of 97", "cpu"]),
-        ({"family": "mistral"}, [FUSED], ["sliding window", "cpu"]),
+        ({"config": {"head_dim": 512}}, [FUSED], ["heads of size 512", "cpu"]),
+        ({"family": "mixtral", "config": {"num_local_experts": 2000}}, [FUSED], ["2000 experts", "cpu"]),
+        ({"family": "mixtral", "devices": (CUDA,)}, [FUSED], ["cuda", "experts"]),
+        ({"family": "mistral", "devices": (CUDA,)}, [FUSED], ["cuda", "sliding window"]),
         ({"devices": (CUDA,)}, [GRAPHS, FUSED], ["device is cuda"]),
         ({"devices": (CUDA,), "quant_type": "int8"}, [FUSED], ["cuda", "int8"]),
         ({"devices": (CPU, CPU)}, [PARALLEL], ["several devices", "cpu", "several devices"]),
         ({"tuned": False}, [STOCK], ["--kernels plain", "cpu", "--kernels plain", "one device"]),
         ({"config": {"rope_parameters": LONGROPE}}, [STOCK], ["longrope", "cpu", "longrope", "one device"]),
-        ({"family": "qwen3"}, [STOCK], ["qwen3", "cpu", "qwen3", "one device"]),
+        ({"family": "olmo2"}, [STOCK], ["olmo2", "cpu", "olmo2", "one device"]),
         ({"family": "bloom", "cache": "session"}, [PER_SESSION], ["bloom", "cpu", "bloom", "one device", "paged"]),
     ],
     ids=lambda case: str(case)[:50] if isinstance(case, dict) else "",
@@ -73,7 +75,8 @@ def test_a_runner_that_takes_only_some_segments_shares_its_weights_with_the_one_
 def test_a_block_is_sized_as_its_runner_keeps_it(restart, llama):
     span = load(llama)
     block = span.stack.block(2)
-    kept = sum(each.kernel.stored._pairs.nbytes for each in block.matrices) + sum(gain.nbytes for gain in block.gains)
+    kept = sum(getattr(block, name).kernel.stored.memory.nbytes for name in block.spec.products)
+    kept += sum(gain.nbytes for gain in block.spec.norms.values())
     assert BlockSize.of(span.setup).stored == kept
     assert BlockSize.of(replace(span.setup, fits_bfloat16=False)).stored == BlockSize.of(span.setup).weights
 

@@ -38,6 +38,11 @@ def split_experts(module: nn.Module) -> None:
                 parent.add_module(name, SplitExperts(child))
 
 
+def expert_weights(module: nn.Module) -> int:
+    """How many weights `split_experts` would put in linear layers. It needs only their shapes."""
+    return sum(getattr(part, name).numel() for part in filter(_is_splittable, module.modules()) for name in _MATRICES)
+
+
 def _is_splittable(part: Any) -> bool:
     if not getattr(part, "has_gate", False) or getattr(part, "has_post_expert_norm", True):
         return False
