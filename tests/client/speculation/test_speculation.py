@@ -13,7 +13,7 @@ from tepals.client.session.pipeline import Pipeline
 from tepals.client.speculation.lookahead import speculator_of
 from tepals.core.speculation import MODEL, Pace
 from tests import sabotage
-from tests.models import OnToken, assert_same, exactly, llama_config, local_model, tokens
+from tests.models import OnToken, assert_close, assert_same, exactly, llama_config, local_model, tokens
 
 PROMPT = tokens(1, 6).repeat(1, 2)
 SAMPLED = {"do_sample": True, "top_k": 20, "top_p": 0.9, "temperature": 0.7}
@@ -69,6 +69,19 @@ def test_a_perfect_drafter_foresees_every_draw(remote, local, windows, monkeypat
     options = exactly(30, eos_token_id=None, min_new_tokens=0, **how)
     assert_same(seeded(remote, assistant_model=local, **options), seeded(local, **options))
     assert [window[:2] for window in windows] == [(0, 12), (12, 29)]
+
+
+@pytest.mark.parametrize(("odds", "rows"), [(1.0, [1, 6, 6, 1]), (0.75, [1, 3, 3, 3, 3, 1]), (0.4, [1] * 14)])
+def test_the_head_runs_once_for_a_token_and_its_likely_drafts(pair, monkeypatch, odds, rows):
+    remote, local = pair
+    monkeypatch.setattr(Pace, "holds_up_for", lambda *_: True)
+    monkeypatch.setattr(Pace, "odds", lambda _, source: 0.1 if source else odds)
+    options = exactly(14, eos_token_id=None, min_new_tokens=0, output_logits=True, return_dict_in_generate=True)
+    seen = []
+    with remote.lm_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1])):
+        ours = remote.generate(PROMPT, assistant_model=local, **options)
+    assert seen == rows
+    assert_close(torch.stack(ours.logits), torch.stack(local.generate(PROMPT, **options).logits))
 
 
 def test_wrong_drafts_count_even_when_the_likeliest_token_has_displaced_them(remote, gpt2, eager, monkeypatch):

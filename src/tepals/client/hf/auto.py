@@ -25,7 +25,6 @@ from tepals.model.families.introspect import language_model_class, skeleton
 from tepals.model.families.traits import traits_of
 from tepals.model.families.verify import family_of
 from tepals.model.linear.autotune import release_memory
-from tepals.model.linear.head import tune_head
 from tepals.model.lora.peft_format import parse_config
 from tepals.net.addresses import parse_peers
 
@@ -85,13 +84,11 @@ class AutoDistributedModel:
         manager.checkpoint = checkpoint
         manager.connection()  # a wrong address should not cost a download
         try:
-            model = load_shell(cls._class(own_config), checkpoint, own_config, dtype)
+            model = load_shell(cls._class(own_config), checkpoint, own_config, dtype, tuned=kernels == "auto")
             if own_config.tuning_mode:
                 add_prompts(model.base_model, manager.settings())
             if model.can_generate():
                 _load_generation_config(model, checkpoint)
-                if kernels == "auto":
-                    tune_head(model, checkpoint.fingerprint)
         except BaseException:
             manager.shutdown()
             raise

@@ -14,13 +14,35 @@ from tepals.client.session.sequential import RemoteSequential
 from tepals.model.attention.hf_adapter import PACKED_ATTENTION
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import load_pruned
-from tepals.model.families.introspect import find_layers, labels_of, parent_of
+from tepals.model.families.introspect import find_layers, labels_of, one_for_all, parent_of
 from tepals.model.families.traits import Family
+from tepals.model.linear.head import install_tables
 
 
-def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype, tuned: bool) -> Any:
     """Loads the transformers class `stock` with an empty list of blocks: only its embeddings, norm and head."""
+    if not (tuned and stock.can_generate()):
+        return _load(stock, checkpoint, config, dtype, {})
+    # transformers would convert each table whole. It gets placeholders of one number instead, and where it puts them
+    # shows which stored tensor is which parameter, through any renaming or tying.
+    stored = checkpoint.matrices(checkpoint.of_blocks(_is_clients), (config.vocab_size, config.hidden_size))
+    placeholders = {name: torch.full((), torch.nan, dtype=dtype).expand(each.shape) for name, each in stored.items()}
+    model = _load(stock, checkpoint, config, dtype, placeholders)
+    by_address = {placeholders[name].data_ptr(): matrix for name, matrix in stored.items()}
+    unread = {each: by_address[each.data_ptr()] for each in model.parameters() if each.data_ptr() in by_address}
+    if len(set(unread.values())) < len(stored):  # it has converted one, and so needs the real values
+        model, unread = _load(stock, checkpoint, config, dtype, {}), {}
+    install_tables(model, unread, checkpoint.fingerprint)
+    return model
 
+
+def _is_clients(block: int | None) -> bool:
+    return block is None
+
+
+def _load(
+    stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype, given: dict[str, torch.Tensor]
+) -> Any:
     def is_new(name: str) -> bool:
         return stock.__name__.endswith("Classification") and not name.startswith(f"{stock.base_model_prefix}.")
 
@@ -31,7 +53,7 @@ def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dty
         model.set_submodule(model.layers_path, nn.ModuleList())
 
     pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
-    model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block is None, is_new)
+    model = load_pruned(pruned, checkpoint, config, dtype, _is_clients, is_new, given)
     model.__class__ = stock
     model.checkpoint = checkpoint
     model.new_parts = tuple(name for name, _ in model.named_parameters() if is_new(name))
@@ -50,6 +72,7 @@ def attach(model: Any, family: Family, blocks: RemoteSequential) -> None:
         part.layers_path = within
         part.layer_labels = model.layer_labels
         part.layer_results = family.results
+        part.idle_layers = one_for_all(lambda hidden: hidden, model.layer_labels, family.results)[1:]
         part.checkpoint = model.checkpoint
         part.__class__ = _distributed(part.__class__)
 

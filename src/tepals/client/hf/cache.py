@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from tepals.client.hf.window_head import WindowHead
 from tepals.client.session.session import InferenceSession
 from tepals.client.speculation.lookahead import Drafting, Lookahead, speculator_of
 from tepals.client.speculation.proposers import Proposer, SamplerState
@@ -21,6 +22,7 @@ class RemoteCache(CountingCache):
         self._resuming = resuming
         self.reordered = False
         self.lookahead: Lookahead | None = None
+        self.head: WindowHead | None = None  # while there may be drafts
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         raise InvalidRequestError("A remote cache cannot be copied. To reuse a prefix, rewind with cache.crop(-tokens)")
@@ -66,8 +68,10 @@ def looking_ahead(
     pace = speculator_of(cache.session.sequence_manager).pace
     proposer = Proposer(text if drafting.most else (), pace, drafting.drafter, sampler, model.config.vocab_size)
     cache.lookahead = Lookahead(cache.session, model.embed_tokens_at, proposer, pace, end, drafting.most)
+    if drafting.most and hasattr(model, "lm_head"):
+        cache.head = WindowHead(model.lm_head, model.ln_f, cache.lookahead)
     try:
         yield
     finally:
         cache.lookahead.close()
-        cache.lookahead = None
+        cache.lookahead = cache.head = None

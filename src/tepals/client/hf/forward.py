@@ -1,7 +1,7 @@
 """`forward`: the family's own, which embeds the tokens and makes the logits, with the swarm in place of its layers."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ from tepals.client.session.step_inputs import gather_inputs
 from tepals.client.training.prompt_tuning import TunedPrompt
 from tepals.client.training.trainable import Trainable
 from tepals.core.errors import InvalidRequestError
-from tepals.model.families.introspect import CountingCache, Labels, one_for_all, parent_of, with_layers
+from tepals.model.families.introspect import CountingCache, Labels, Layer, one_for_all, parent_of, with_layers
 from tepals.model.families.traits import traits_of
 from tepals.model.states.inputs import check_positions
 
@@ -31,6 +31,7 @@ class RemoteDecoder(Trainable):
     stock_class: Any
     layer_labels: list[Labels]
     layer_results: int
+    idle_layers: list[Layer]  # stand-ins for all blocks but the first, which pass their input on
 
     @property
     def remote_blocks(self) -> RemoteSequential:
@@ -97,7 +98,8 @@ class RemoteDecoder(Trainable):
             raise InvalidRequestError("These position_ids pack several sequences into a row. Give each its own row")
 
         # Some families work out positions from the mask, on this side of the blocks.
-        kwargs["attention_mask"] = _whole_mask(session, mask, rows, length, self.device)
+        whole_mask = _whole_mask(session, mask, rows, length)
+        kwargs["attention_mask"] = None if whole_mask is None else whole_mask.to(self.device)
         kwargs["cache"] = None if is_one_off and use_cache is False else cache
         by_block, states = _is_set("output_hidden_states", kwargs, self.config), list[torch.Tensor]()
         mask, position_ids = prompt.mask(mask), prompt.positions(position_ids, kwargs["attention_mask"], length)
@@ -115,9 +117,10 @@ class RemoteDecoder(Trainable):
             unwanted = hidden.shape[1] - states[-1].shape[1]
             return nn.functional.pad(states[-1], (0, 0, unwanted, 0)) if unwanted else states[-1]
 
-        layers = one_for_all(remote_layers, self.layer_labels, self.layer_results)
-        twin = with_layers(self, self.layers_path, layers)  # type: ignore[arg-type]
+        twin = self._twin(remote_layers)
         if not (prompt.length or by_block):
+            if cache.head is not None:
+                vars(twin)["lm_head"] = cache.head
             result = twin.forward(**kwargs)
             if cache.lookahead is not None and (logits := getattr(result, "logits", None)) is not None:
                 cache.lookahead.anticipate(logits)
@@ -147,13 +150,18 @@ class RemoteDecoder(Trainable):
         def stop(hidden: torch.Tensor) -> NoReturn:
             raise _ReachedError(hidden)
 
-        twin = with_layers(self, self.layers_path, one_for_all(stop, self.layer_labels, 0))  # type: ignore[arg-type]
+        twin = self._twin(stop)
         cache = CountingCache(lambda: position)
         try:
             twin.forward(input_ids=ids, position_ids=torch.ones_like(ids).cumsum(1) + (position - 1), cache=cache)
         except _ReachedError as reached:
             return torch.as_tensor(reached.args[0])
         raise AssertionError("the model never called its blocks")
+
+    def _twin(self, blocks: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """A shallow copy of the stock model, whose first layer calls `blocks`."""
+        layers = one_for_all(blocks, self.layer_labels[:1], self.layer_results) + self.idle_layers
+        return with_layers(self, self.layers_path, layers)  # type: ignore[arg-type]
 
     def _kept(self, kwargs: Any) -> int | None:
         """How many positions the head will look at, if it is only the last few."""
@@ -201,14 +209,12 @@ def _is_set(option: str, kwargs: Any, config: Any) -> bool:
     return bool(getattr(config, option, False) if kwargs.get(option) is None else kwargs[option])
 
 
-def _whole_mask(
-    session: InferenceSession, new: torch.Tensor | None, rows: int, length: int, device: torch.device
-) -> torch.Tensor | None:
+def _whole_mask(session: InferenceSession, new: torch.Tensor | None, rows: int, length: int) -> torch.Tensor | None:
     """The attention mask of the session and the new tokens together, or None if nothing is padded."""
     if not session.cursor.has_padding and (new is None or new.all()):
         return None
     earlier = [session.cursor.attention_mask()] if session.position and session.cursor.rows == rows else []
-    return torch.cat([*earlier, torch.ones(rows, length) if new is None else new.cpu()], 1).to(device, torch.long)
+    return torch.cat([*earlier, torch.ones(rows, length) if new is None else new.cpu()], 1).long()
 
 
 def _new_part(mask: torch.Tensor | None, session: InferenceSession, rows: int, length: int) -> torch.Tensor | None:

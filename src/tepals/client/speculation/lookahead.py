@@ -33,6 +33,9 @@ from tepals.model.states.inputs import Inputs
 Embed = Callable[[Sequence[int], int], torch.Tensor]  # what the first block is fed for these tokens, from this position
 
 _VOCABULARY_SLACK = 1024  # models with one tokenizer may pad their heads differently
+# A few rows cost the LM head little more than one, but beyond that arithmetic binds it, and a rejection wastes them.
+_HEAD_DRAFTS = 5
+_HEAD_ODDS = 0.5
 
 
 @dataclass
@@ -117,6 +120,7 @@ class Lookahead:
         self._likeliest: tuple[int, float] | None = None  # by the latest logits, and when they were returned
         self._overruled: list[tuple[int, int]] = []  # the draft that they displaced, which is still to be scored
         self._gathering_since = 0.0
+        self._answered: tuple[_Draft, torch.Tensor] | None = None  # the latest token, and its window's outputs
 
     def step(self, token: int | None, hidden: torch.Tensor) -> torch.Tensor | None:
         """The blocks' output for one token, or None if the call, such as a prefill, must be an ordinary step."""
@@ -144,6 +148,20 @@ class Lookahead:
             self._drop()
             self._end = 0
             return None
+
+    def likely_outputs(self) -> list[torch.Tensor]:
+        """The blocks' outputs for the latest token and its window's next likely drafts. Empty if nothing is ahead."""
+        if not self._ahead or self._answered is None:
+            return []
+        latest, outputs = self._answered
+        end = latest.place + 1
+        chance = 1.0
+        for draft in itertools.islice(self._ahead, _HEAD_DRAFTS):
+            chance *= draft.odds
+            if draft.window is not latest.window or chance < _HEAD_ODDS:
+                break
+            end += 1
+        return list(outputs[:, latest.place : end].split(1, 1))
 
     def anticipate(self, logits: torch.Tensor) -> None:
         """Sends the likeliest token at once, so that the time which the caller takes to choose is hidden too."""
@@ -198,6 +216,7 @@ class Lookahead:
         if draft.source is None:
             self._pace.note_trip(result.seconds, result.travel_seconds, outputs.shape[1])
         self._session.accept()
+        self._answered = draft, outputs
         return outputs[:, draft.place : draft.place + 1]
 
     def _work(self) -> bool:

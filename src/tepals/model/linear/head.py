@@ -1,60 +1,120 @@
-"""Puts a client's LM head on a tuned kernel. With tied embeddings, the two take no more than one float32 table."""
+"""Keeps a client's two tables small: the LM head on a tuned kernel, as it is stored, and the embeddings on disk."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import embedding
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from tepals.model.linear.autotune import HEAD_WORKLOAD, tune
+from tepals.model.linear.embedding import StoredEmbedding, Table, read_whole, row_chunks
 from tepals.model.linear.kernels import KERNELS, Kernel, KernelLinear, Native, Packed16
 
+_SLICE_WEIGHTS = 16 << 20  # few enough to convert at once, and enough to make the cost of a call negligible
+_SLICE_ALIGNMENT = 128  # rows; a multiple of every kernel's tile
+_TILE_WEIGHTS = 1 << 19  # in float32, they stay in a processor's cache
 
-class NarrowEmbedding(nn.Module):
-    """An embedding table stored in 16 bits, for values that lose nothing there. It outputs the model's dtype."""
 
-    like: torch.Tensor  # empty; follows the model's dtype
-    bits: torch.Tensor  # as integers, so that a change of the model's dtype leaves it alone
+class Widened(Kernel):
+    """16-bit weights, converted to float32 a tile at a time for torch's own product. It runs everywhere."""
 
-    def __init__(self, table: torch.Tensor, dtype: torch.dtype) -> None:
+    name = "widened"
+
+    def _pack(self, weight: torch.Tensor) -> Any:
+        if (narrow := _narrowed(weight)) is None:
+            raise OverflowError("a weight does not fit in 16 bits")
+        self._step = max(1, _TILE_WEIGHTS // weight.shape[1])
+        return narrow
+
+    def unpack(self) -> torch.Tensor:
+        return torch.as_tensor(self.stored, dtype=self.dtype)
+
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        product = torch.cat([linear(states, tile.to(self.dtype)) for tile in self.stored.split(self._step)], -1)
+        return product if self.bias is None else product + self.bias
+
+
+NARROW_KERNELS: list[type[Kernel]] = [Native, Packed16, Widened]  # two bytes a weight, and float32 arithmetic
+
+
+class SlicedLinear(nn.Module):
+    """A frozen `nn.Linear` in slices of its outputs, which are packed, moved and differentiated one at a time."""
+
+    def __init__(self, slices: Sequence[KernelLinear]) -> None:
         super().__init__()
-        self.num_embeddings, self.embedding_dim = table.shape
-        self.stored_as = table.dtype
-        self.register_buffer("bits", table.view(torch.int16), persistent=False)
-        self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
+        self.slices = nn.ModuleList(slices)
+        self.in_features = slices[0].in_features
+        self.out_features = sum(each.out_features for each in slices)
 
     @property
     def weight(self) -> torch.Tensor:
-        """A copy of the table, in the model's dtype."""
-        return self.bits.view(self.stored_as).to(self.like.dtype)
+        """A copy of the matrix, unpacked."""
+        return torch.cat([torch.as_tensor(each.weight) for each in self.slices])
 
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return embedding(ids, self.bits.view(self.stored_as)).to(self.like.dtype)
+    @property
+    def bias(self) -> torch.Tensor | None:
+        biases: list[Any] = [each.bias for each in self.slices]
+        return None if biases[0] is None else torch.cat(biases)
 
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, stored as {self.stored_as}"
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return torch.cat([each.forward(states) for each in self.slices], -1)
+
+    def __repr__(self) -> str:
+        return f"SlicedLinear(out_features={self.out_features}, slices={len(self.slices)}, first={self.slices[0]})"
 
 
-def tune_head(model: PreTrainedModel, fingerprint: str) -> None:
-    """Moves the model's LM head to the quickest kernel, and stores tied embeddings in 16 bits to make room."""
+def install_tables(model: PreTrainedModel, unread: Mapping[torch.Tensor, Table], fingerprint: str) -> None:
+    """Tunes the head, and leaves the embeddings on disk. `unread` has the values of placeholder parameters."""
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    tied = head.weight is embeddings.weight
-    # Repacking a tied head makes a second copy of the table, so both copies must fit in 16 bits.
-    narrow = _narrowed(head.weight) if tied and type(embeddings) is nn.Embedding else None
-    if tied and narrow is None:
-        return
-    holder = nn.ModuleDict({"head": head})
-    tune(holder, fingerprint, HEAD_WORKLOAD, [Kernel, Packed16, Native] if tied else KERNELS)
-    if isinstance(holder["head"], KernelLinear):
-        model.set_output_embeddings(holder["head"])
-        if narrow is not None:
-            model.set_input_embeddings(NarrowEmbedding(narrow, head.weight.dtype))
+    weight: Any = getattr(embeddings, "weight", None)
+    is_tied = head.weight is weight
+    # transformers reads a model's device and dtype from its parameters, so one must remain.
+    has_others = any(each is not weight and each is not head.weight for each in model.parameters())
+    stays_on_disk = isinstance(embeddings, nn.Embedding) and weight in unread and has_others
+    if type(head) is nn.Linear:
+        table = unread.get(head.weight, head.weight.detach())
+        narrows = head.weight.dtype == torch.float32 and _fits_16_bits(table)
+        if is_tied and not (narrows and stays_on_disk):
+            stays_on_disk = False  # one ordinary table is as small as it gets
+        else:
+            slices = list(_tuned_slices(head, table, fingerprint, NARROW_KERNELS if narrows else KERNELS))
+            model.set_output_embeddings(SlicedLinear(slices) if len(slices) > 1 else slices[0])
+    if stays_on_disk:
+        model.set_input_embeddings(StoredEmbedding(embeddings, unread[weight]))  # type: ignore[arg-type]
+    for parameter in model.parameters():
+        if parameter in unread:
+            parameter.data = read_whole(unread[parameter], parameter)
 
 
-def _narrowed(table: torch.Tensor) -> torch.Tensor | None:
-    """The float32 `table` in 16 bits, if that changes no value."""
-    if table.dtype == torch.float32:
-        for dtype in (torch.bfloat16, torch.float16):
-            narrow = table.detach().to(dtype)
-            if all(map(torch.equal, map(torch.Tensor.float, narrow.split(4096)), table.split(4096))):
-                return narrow
+def _tuned_slices(
+    head: nn.Linear, table: Table, fingerprint: str, rivals: Sequence[type[Kernel]]
+) -> Iterator[KernelLinear]:
+    """The head's slices. The first takes the remainder, so that the kernels race before much memory is in use."""
+    outputs, inputs = table.shape
+    step = max(1, _SLICE_WEIGHTS // inputs // _SLICE_ALIGNMENT) * _SLICE_ALIGNMENT
+    for start, end in itertools.pairwise([0, *range(outputs % step + step, outputs, step), outputs]):
+        holder = nn.Sequential(plain := nn.Linear(inputs, end - start, bias=False, device="meta"))
+        plain.weight = nn.Parameter(table[start:end].to(head.weight.dtype), requires_grad=False)
+        if head.bias is not None:
+            plain.bias = nn.Parameter(head.bias[start:end], requires_grad=False)
+        tune(holder, fingerprint, HEAD_WORKLOAD, rivals)
+        if isinstance(tuned := holder[0], KernelLinear):
+            yield tuned
+        else:
+            yield KernelLinear(Kernel(plain.weight.detach(), plain.bias), end - start, inputs)
+
+
+def _fits_16_bits(table: Table) -> bool:
+    return table.dtype.itemsize == 2 or all(_narrowed(table[rows]) is not None for rows in row_chunks(table))
+
+
+def _narrowed(matrix: torch.Tensor) -> torch.Tensor | None:
+    """The matrix in 16 bits, if that changes no value."""
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = matrix.to(dtype)
+        if all(torch.equal(narrow[rows].to(matrix.dtype), matrix[rows]) for rows in row_chunks(matrix)):
+            return narrow
     return None
