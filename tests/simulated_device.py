@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tepals.model.attention.pool import PagePool
+from tepals.model.linear.kernels import KernelLinear
 from tepals.model.span import Span
 
 _TRANSFERS = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
@@ -90,3 +91,18 @@ def install(misplace=None):
         PagePool._allocate = lambda pool, like: torch.empty(pool.pages * 16, *like.shape[1:], dtype=like.dtype)
     elif misplace == "positions":
         PagePool.__init__ = lambda pool, pages, *_, **__: make_pool(pool, pages, torch.device("cpu"))
+
+
+def install_for_client():
+    """For a client's process, whose main thread computes too. Its head must make the logits on the device."""
+    install()
+    _Device().__enter__()
+    torch.__future__.set_overwrite_module_params_on_conversion(True)  # a parameter's `data` cannot change its class
+    run_head = KernelLinear.forward
+
+    def run_and_inspect(head, states):
+        logits = run_head(head, states)
+        assert logits.device.type == "sim"
+        return logits
+
+    KernelLinear.forward = run_and_inspect

@@ -18,6 +18,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests import simulated_device
 from tests.models import SMOL, local_model
 from tests.needs import need_program
 from tests.swarm import wait_until
@@ -101,6 +102,27 @@ def test_chat_samples_as_the_generation_config_says_unless_flags_differ(served, 
     assert (
         chat.exit_code() == 0 and f"\n{local_reply(babbler, 'Hi', max_new_tokens=10, **options)}\n10 tokens" in chat.log
     )
+
+
+def on_simulated_device(question, peers):
+    pipe_in(question, peers)
+    simulated_device.install_for_client()
+
+
+def test_chat_runs_its_head_on_the_device_and_draws_as_on_a_cpu(served, babbler, tmp_path):
+    (question := tmp_path / "question").write_text("Hi\n")
+    words = ["chat", babbler, "--seed", "5", "--max_new_tokens", "10", "--device", "sim:0"]
+    chat = served.command(*words, sabotage=partial(on_simulated_device, question, served.address))
+    local_model(babbler)
+    torch.manual_seed(5)
+    assert chat.exit_code() == 0, chat.log
+    assert f"\n{local_reply(babbler, 'Hi', max_new_tokens=10)}\n10 tokens" in chat.log
+
+
+@pytest.mark.parametrize("words", [["chat"], ["gateway", "--port", "0"]], ids=lambda words: words[0])
+def test_a_client_names_a_device_that_it_cannot_use(shared, babbler, words):
+    client = shared.command(*words, babbler, "--initial_peers", shared.address, "--device", "cuda:99")
+    assert client.exit_code() == 1 and "'cuda:99' cannot be used" in client.log.splitlines()[-1]
 
 
 def test_chat_names_a_missing_tokenizer(shared, llama):

@@ -25,6 +25,7 @@ _SECONDS = {
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--torch_dtype", choices=options.DTYPES, default="float32", help="precision (default: float32)")
     add = parser.add_argument
+    add("--device", default="cpu", help="for the head: any torch device, or auto for an accelerator (default: cpu)")
     add("--draft", metavar="MODEL", help="a small model with the same tokenizer, to run here and guess tokens ahead")
     add("--no_prompt_lookup", action="store_true", help="without --draft, guess no tokens from the text either")
     add("--compression", choices=COMPRESSIONS, help="send fewer bytes, inexactly (default: none)")
@@ -71,10 +72,13 @@ def load_completer(args: argparse.Namespace, settings: dict[str, Any]) -> Iterat
     from tepals.client.text.completion import Completer
     from tepals.client.text.prompts import load_processor, load_tokenizer
     from tepals.model.checkpoint.checkpoint import Checkpoint
+    from tepals.model.settings import resolve_device
 
+    device = resolve_device(args.device)
     hub = {"revision": args.revision, "token": args.token, "cache_dir": args.cache_dir}
     model = AutoDistributedModelForCausalLM.from_pretrained(args.model, torch_dtype=args.torch_dtype, **settings, **hub)
     try:
+        model.to(device)
         tokenizer = load_tokenizer(checkpoint := options.checkpoint(args))
         drafter = (
             load_draft_model(Checkpoint(args.draft, token=args.token, cache_dir=args.cache_dir)) if args.draft else None

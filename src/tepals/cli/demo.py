@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _speed_flags(args: argparse.Namespace) -> list[str]:
-    given = [f"--{name}={value}" for name in ("draft", "compression") if (value := getattr(args, name))]
+    given = [f"--{name}={value}" for name in ("device", "draft", "compression") if (value := getattr(args, name))]
     return given + ["--no_prompt_lookup"] * args.no_prompt_lookup
 
 

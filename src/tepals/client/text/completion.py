@@ -68,6 +68,7 @@ class Completer:
     def __init__(self, model: Any, tokenizer: Any, processor: Any = None, drafting: Drafting = NO_DRAFTS) -> None:
         self.model, self.tokenizer, self.processor = model, tokenizer, processor
         self._drafting = drafting
+        self._device = model.device
         self.sees_images = takes_images(model.config)
         self.limit: int = model.config.max_position_embeddings
         own = model.generation_config.eos_token_id
@@ -126,14 +127,16 @@ class Completer:
             return {}
         features = []
         for pixels, size in zip(media["pixel_values"], media["image_sizes"], strict=True):
-            image = pixels[None, :, : size[0], : size[1]].to(self.model.dtype)
+            image = pixels[None, :, : size[0], : size[1]].to(self._device, self.model.dtype)
             features += self.model.get_image_features(image, image_sizes=size[None], return_dict=True).pooler_output
         return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=cast(Any, features))}}
 
     @torch.no_grad()
     def _logits(self, tokens: Sequence[int], cache: RemoteCache, keep: int, **media: Any) -> torch.Tensor:
-        output = self.model(input_ids=torch.tensor([tokens]), cache=cache, logits_to_keep=keep, **media)
-        return torch.as_tensor(output.logits[0, -keep:])
+        """The logits of the last `keep` tokens, on the CPU, where a seed draws alike whatever the model's device."""
+        ids = torch.tensor([tokens], device=self._device)
+        output = self.model(input_ids=ids, cache=cache, logits_to_keep=keep, **media)
+        return torch.as_tensor(output.logits[0, -keep:]).cpu()
 
     def _score_prompt(
         self, task: Task, offsets: Sequence[int], session: InferenceSession
