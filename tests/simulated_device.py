@@ -58,6 +58,19 @@ def _compute(func, args, kwargs):
     return tree_map(lambda leaf: _OnDevice(leaf) if on_device and isinstance(leaf, torch.Tensor) else leaf, result)
 
 
+def install_with_room_for(weights):
+    """As `install`, but the device runs out of memory at any one tensor of this many values."""
+    install()
+    make = _OnDevice.__new__
+
+    def make_if_small(cls, values):
+        if values.untyped_storage().nbytes() >= weights * values.itemsize:
+            raise torch.OutOfMemoryError(f"sim:0 has no room for {list(values.shape)}")
+        return make(cls, values)
+
+    _OnDevice.__new__ = staticmethod(make_if_small)
+
+
 def install(misplace=None):
     """For a server's process. With `misplace`, one kind of tensor is left on the CPU, to prove that it is noticed."""
     _setup_privateuseone_for_python_backend("sim")
@@ -67,8 +80,8 @@ def install(misplace=None):
         with _Device():
             run_thread(thread)
 
-    def run_and_inspect(span, segments, blocks):
-        outputs = run_span(span, segments, blocks)
+    def run_and_inspect(span, segments, *arguments):
+        outputs = run_span(span, segments, *arguments)
         if span.settings.devices[0].type == "cpu":  # the trial of a tiny model
             return outputs
         # Copying across devices is legal, so the cache's place is checked outright.

@@ -1,10 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from transformers import Qwen3MoeConfig
 
 from benchmarks import cards
 from tepals.core.blocks import Blocks
@@ -13,13 +15,14 @@ from tepals.model import sizing
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import resolve_dtype
 from tepals.model.loading import load_span
-from tepals.model.settings import SpanSettings
+from tepals.model.settings import Setup, SpanSettings
 from tepals.model.sizing import BlockSize, TrainingSize, fit
 from tepals.model.span import Span, blocks_in
 from tepals.server.config import ServerConfig
 from tepals.server.plan import load_first_span, make_plan
+from tests import simulated_device
 from tests.families import save_tiny
-from tests.models import SMOL, llama_config
+from tests.models import SMOL, VOCAB, llama_config, local_model, save_random, tokens
 from tests.swarm import family
 
 pytestmark = pytest.mark.slow
@@ -83,6 +86,26 @@ def test_a_quantised_checkpoint_that_names_no_dtype_is_served_in_16_bits():
     with cards.checkpoint_of(cards.SHAPES["gpt-oss-120b"]) as checkpoint:
         assert resolve_dtype("auto", checkpoint.config()) == torch.bfloat16
     assert resolve_dtype("auto", llama_config()) == torch.float32
+
+
+def test_large_mixtures_of_experts_fit_a_12_gb_card_in_4_bits():
+    with cards.checkpoint_of(cards.SHAPES["gpt-oss-120b"]) as checkpoint:
+        settings = cards.on_card(checkpoint, cards.FREE[12], no_training=True)
+        assert BlockSize.of(Setup.nominal(checkpoint.config(), settings.dtype, "nf4")).stored < 2048 * MIB
+    assert settings.dtype == torch.bfloat16
+    assert len(settings.blocks) >= 5
+
+
+def test_experts_reach_an_accelerator_a_matrix_at_a_time(swarm, tmp_path):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 16, "num_experts_per_tok": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1, "vocab_size": VOCAB}
+    source = save_random(tmp_path / "model", Qwen3MoeConfig(**sizes, initializer_range=0.12))
+    flags = ["--device", "sim:0", "--quant_type", "int8", "--attn_cache_tokens", "64", "--throughput", "1"]
+    small_device = partial(simulated_device.install_with_room_for, 16 * 64 * 64)
+    (server,) = swarm.serve(source, "0:1", flags=flags, sabotage=small_device)
+    actual, expected = (model(tokens(1, 9)).logits for model in (swarm.client(source), local_model(source)))
+    assert 1e-3 < (actual - expected).norm() / expected.norm() < 0.1
+    assert "WARNING" not in server.log
 
 
 def test_experts_are_sized_as_tensor_parallelism_copies_them(tmp_path):
@@ -172,9 +195,9 @@ def test_the_cache_gives_way_to_what_the_warm_up_measures(llama, monkeypatch):
     plan = replace(make_plan(checkpoint, config), room=570 * MIB)
     assert load_first_span(checkpoint, config, plan, Blocks(0, 8)).settings.cache_tokens == 16384
 
-    def greedy(span, segments, blocks, run=Span.run):
+    def greedy(span, segments, *arguments, run=Span.run):
         ballast = torch.ones(300 * MIB * (segments[0].inputs.length == plan.pass_tokens), dtype=torch.uint8)
-        return run(span, segments, blocks)[: 1 + len(ballast)]
+        return run(span, segments, *arguments)[: 1 + len(ballast)]
 
     monkeypatch.setattr(Span, "run", greedy)
     assert load_first_span(checkpoint, config, plan, Blocks(0, 8)).settings.cache_tokens < 16384

@@ -18,7 +18,7 @@ from tepals.model.families import tiny
 from tepals.model.families.introspect import find_layers
 from tepals.model.families.verify import family_of
 from tepals.model.linear.autotune import linear_places, machine, release_memory
-from tepals.model.linear.experts import split_experts
+from tepals.model.linear.experts import SplitExperts, expert_matrices, split_experts
 from tepals.model.linear.kernels import Native
 from tepals.model.native.panels import fits_bfloat16
 from tepals.model.probe import probe_states, run_probe, worst_error
@@ -27,7 +27,7 @@ from tepals.model.runners.fused import Fused
 from tepals.model.runners.hf_paged import StockBlocks
 from tepals.model.runners.select import select
 from tepals.model.settings import CPU, Setup, SpanSettings
-from tepals.model.sizing import BlockSize
+from tepals.model.sizing import BlockSize, quantizes_experts_on_arrival
 from tepals.model.span import Span, blocks_in
 
 logger = logging.getLogger(__name__)
@@ -102,8 +102,30 @@ def _load(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | None)
 
 def _load_part(checkpoint: Checkpoint, settings: SpanSettings) -> Span:
     setup = Setup.of(checkpoint.config(), family_of(checkpoint), settings)
-    stock = StockBlocks.load(checkpoint, setup.config, setup.family, settings.blocks, settings.dtype).to(setup.device)
-    return _probed_span(setup, stock, checkpoint.fingerprint, _PROBE_TOLERANCE[settings.dtype])
+    stock = StockBlocks.load(checkpoint, setup.config, setup.family, settings.blocks, settings.dtype)
+    tolerance = _PROBE_TOLERANCE[settings.dtype]
+    if quantizes_experts_on_arrival(setup) and expert_matrices(stock):
+        _send_experts_ahead(setup, stock, checkpoint.fingerprint, tolerance)
+        tolerance = max(tolerance, _QUANTIZED_TOLERANCE)
+    return _probed_span(setup, stock.to(setup.device), checkpoint.fingerprint, tolerance)
+
+
+def _send_experts_ahead(setup: Setup, stock: StockBlocks, model_id: str, tolerance: float) -> None:
+    """Moves the experts to the device, and quantises each matrix as it arrives.
+
+    The probe on the device then has the same experts on both sides, so their splitting is checked here, on the host.
+    """
+    given = probe_states(setup), setup.settings.blocks
+    expected = stock.reference(*given).float()
+    split_experts(stock)
+    if not (error := ((stock.reference(*given) - expected).norm(dim=2) / expected.norm(dim=2)).median()) <= tolerance:
+        raise _MismatchError(f"The experts, split into matrices, differ from transformers' by {error:.1e}")
+    runner = select(setup).quickest
+    for experts in [part for part in stock.modules() if isinstance(part, SplitExperts)]:
+        for matrices in (experts.gate_up, experts.down):
+            for nth in range(len(matrices)):
+                runner.install_kernels(alone := nn.ModuleList([matrices[nth]]).to(setup.device), setup, model_id)
+                matrices[nth] = alone[0]
 
 
 def _probed_span(setup: Setup, stock: StockBlocks, model_id: str, tolerance: float) -> Span:

@@ -24,7 +24,7 @@ from tepals.model.checkpoint.prequantized import stays_quantized
 from tepals.model.families.introspect import empty_layers
 from tepals.model.families.traits import head_size, sliding_blocks
 from tepals.model.linear.autotune import linear_places
-from tepals.model.linear.experts import expert_weights
+from tepals.model.linear.experts import expert_matrices
 from tepals.model.linear.quantized import tile_bytes
 from tepals.model.runners.native import NativeStep
 from tepals.model.runners.runner import packs_natively
@@ -93,7 +93,8 @@ def _matrix_sizes(module: nn.Module) -> list[int]:
 
 def _unpacked_bytes(setup: Setup, *, backward: bool) -> int:
     """The most that a kernel takes to unpack a matrix for one product."""
-    whole = max(_matrix_sizes(empty_layers(setup.config)), default=0)
+    layers = empty_layers(setup.config)
+    whole = max(_matrix_sizes(layers) + expert_matrices(layers), default=0)
     if stays_quantized(setup.config):
         return (16 if backward else 4) * whole
     if setup.settings.quant_type != "none":
@@ -172,15 +173,18 @@ class BlockSize:
         config, itemsize, shards = setup.config, setup.settings.dtype.itemsize, len(setup.settings.devices)
         layer = max(empty_layers(config), key=lambda layer: sum(each.numel() for each in layer.parameters()))
         weights = sum(parameter.numel() for parameter in layer.parameters())
-        matrices = sum(_matrix_sizes(layer)) + (expert_weights(layer) if setup.splits_experts else 0)
+        # A checkpoint that bitsandbytes quantised has its experts in full precision.
+        experts = expert_matrices(layer) if setup.splits_experts and not stays_quantized(config) else []
+        matrices = sum(_matrix_sizes(layer) + experts)
         runner = select(setup).quickest
         weight_bytes = runner.weight_bytes(setup)
         stored = round(matrices * weight_bytes) + (weights - matrices) * itemsize
         # Tensor parallelism gives each device a copy of all that it does not split, such as experts.
         split = sum(matrix.weight.numel() for matrix in split_matrices(setup.text_config, layer))
         stored += (shards - 1) * (stored - round(split * weight_bytes))
-        loading, race = _load_bytes(setup, layer, stored)
+        loading, race = _load_bytes(setup, layer, weight_bytes)
         activations = _LIVE_ACTIVATIONS * widest_output(config) + _LIVE_ROUTED_ACTIVATIONS * _routed_output(config)
+        caches = shards if _expanded_values(config) else 1  # heads are split, but a latent is copied
         window, sliding = sliding_blocks(config)
         return cls(
             weights=weights * itemsize,
@@ -188,9 +192,7 @@ class BlockSize:
             loading=loading,
             race=race,
             libraries=_LIBRARY_BYTES,
-            cache_token=_cached_values(config)
-            * runner.cache_bytes(setup)
-            * (shards if _expanded_values(config) else 1),
+            cache_token=caches * _cached_values(config) * runner.cache_bytes(setup),
             working=shards * (pass_tokens * activations + _unpacked_bytes(setup, backward=False)),
             expanded_token=_expanded_values(config) * itemsize,
             scores=shards * _score_bytes(config),
@@ -209,7 +211,7 @@ class BlockSize:
 
     def while_loading(self, blocks: int) -> int:
         """The most that a span takes as it loads. It has no cache yet, and one that moves has freed its own."""
-        return blocks * self.stored + min(blocks, self.loaded_together) * self.loading + self.race
+        return blocks * self.stored + self.libraries + min(blocks, self.loaded_together) * self.loading + self.race
 
     def while_serving(self, blocks: int, cache_tokens: int) -> int:
         cache = self.cache_token * cache_tokens
@@ -234,23 +236,35 @@ class BlockSize:
         return PAGE_TOKENS * bisect_right(sizes, room, key=lambda tokens: self.while_serving(blocks, tokens))
 
 
-def _load_bytes(setup: Setup, layer: nn.Module, stored: int) -> tuple[int, int]:
+def quantizes_experts_on_arrival(setup: Setup) -> bool:
+    """Whether experts go to the device a matrix at a time. A block of them may not fit there unquantised."""
+    return setup.settings.quant_type != "none" and _has_own_memory(setup)
+
+
+def _has_own_memory(setup: Setup) -> bool:
+    """Whether the span is on one accelerator, whose memory is not the host's."""
+    return setup.device.type not in ("cpu", "mps") and len(setup.settings.devices) == 1
+
+
+def _load_bytes(setup: Setup, layer: nn.Module, weight_bytes: float) -> tuple[int, int]:
     """`BlockSize.loading` and `BlockSize.race`, for this layer."""
     settings, itemsize = setup.settings, setup.settings.dtype.itemsize
     weights = itemsize * sum(parameter.numel() for parameter in layer.parameters())
-    if setup.device.type in ("cpu", "mps") or len(settings.devices) > 1:
+    if packs_natively(setup):
+        return 3 * weights, 0  # the file, the block in its dtype, and its matrices as they are stacked
+    if not _has_own_memory(setup):
         # The file and a kernel's layout. Quantising makes scaled copies too. The first device takes the whole block.
         devices = len(set(settings.devices))
-        return devices * (
-            2 if settings.quant_type == "none" or packs_natively(setup) else 4
-        ) * weights, devices * _RACE_BYTES
+        return devices * (2 if settings.quant_type == "none" else 4) * weights, devices * _RACE_BYTES
     # The file stays on the host. Matrices are copied as they are stacked or laid out anew; `down` is never stacked.
     sizes = _matrix_sizes(layer)
     largest = max(sizes, default=0)
     copies = itemsize * max(sum(sizes) - largest, largest)
-    # A block's experts are one tensor, which is freed only when the last of them has been quantised.
-    replaced = 0 if setup.splits_experts and expert_weights(layer) else stored
-    return (0 if stays_quantized(setup.config) else weights - replaced) + copies, max(0, _RACE_BYTES - copies)
+    unquantized = 0
+    if quantizes_experts_on_arrival(setup):
+        unquantized = round(sum(sizes) * (itemsize - weight_bytes))
+        copies = max(copies, 2 * itemsize * max(expert_matrices(layer), default=0))
+    return unquantized + copies, max(0, _RACE_BYTES - copies)
 
 
 def room_on(device: torch.device, max_memory: int | None) -> int:

@@ -108,7 +108,9 @@ def _load_and_fill_room(
     loaded = held_on(settings.devices)
     stored, working = max(0, loaded - before) // count, warm_up(span, pass_tokens) - loaded
     size = BlockSize.of(span.setup, trains=trains).as_measured(stored, working)
-    span.resize_cache(fit(size, room, count, count, None, most_tokens=_most_cache(span.config))[1])
+    # A plan may be at its edge, and a somewhat smaller cache is better than a refusal after the download.
+    tokens = max(size.cache_in(room, count, _most_cache(span.config)), LEAST_CACHE_TOKENS // 4)
+    span.resize_cache(fit(size, room, count, count, tokens)[1])  # which refuses if even that does not fit
     warm_up(span, 1)  # allocates the cache now, so that a lack of room is not found by a session
     logger.info(
         "The blocks take %d MiB and a full pass %d more, which leaves a cache of %d tokens",

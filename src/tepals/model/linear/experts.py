@@ -39,8 +39,13 @@ def split_experts(module: nn.Module) -> None:
 
 
 def expert_weights(module: nn.Module) -> int:
-    """How many weights `split_experts` would put in linear layers. It needs only their shapes."""
-    return sum(getattr(part, name).numel() for part in filter(_is_splittable, module.modules()) for name in _MATRICES)
+    return sum(expert_matrices(module))
+
+
+def expert_matrices(module: nn.Module) -> list[int]:
+    """The weights in each matrix that `split_experts` would make. It works on the meta device too."""
+    stacks = [getattr(part, name) for part in module.modules() if _is_splittable(part) for name in _MATRICES]
+    return [stack.shape[1:].numel() for stack in stacks for _ in range(len(stack))]
 
 
 def _is_splittable(part: Any) -> bool:
