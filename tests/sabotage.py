@@ -34,9 +34,9 @@ def _log(line):
 def _before_each_pass(action):
     run = Span.run
 
-    def wrapped(span, segments, blocks):
+    def wrapped(span, segments, blocks, *rest):
         action(segments)
-        return run(span, segments, blocks)
+        return run(span, segments, blocks, *rest)
 
     Span.run = wrapped
 
@@ -152,8 +152,8 @@ def computes_wrongly(switch):
     def how():
         return Path(switch).read_text() if Path(switch).exists() else ""
 
-    def wrapped(span, segments, blocks):
-        outputs = run(span, segments, Blocks(blocks.start, blocks.end - (how() == "skip")))
+    def wrapped(span, segments, blocks, *rest):
+        outputs = run(span, segments, Blocks(blocks.start, blocks.end - (how() == "skip")), *rest)
         return (
             [output + 0.03 * output.std() * torch.randn_like(output) for output in outputs]
             if how() == "noise"
