@@ -12,8 +12,10 @@ from tepals.core.pages import pages_for
 from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import resolve_dtype
+from tepals.model.families.introspect import empty_layers
+from tepals.model.linear.experts import expert_weights
 from tepals.model.loading import load_span
-from tepals.model.settings import Setup, SpanSettings, resolve_device
+from tepals.model.settings import SpanSettings, resolve_device
 from tepals.model.sizing import BlockSize
 from tepals.model.states.inputs import Inputs
 
@@ -36,22 +38,31 @@ def bandwidth(device):
     return max(table.nbytes / seconds(lambda read=read: float(read()), 5) for read in reads)
 
 
+def bytes_read(span):
+    """The weights that one token reads in a block. It leaves out the experts that it does not choose."""
+    config, size = span.setup.text_config, BlockSize.of(span.setup)
+    experts = max(map(expert_weights, empty_layers(span.config)))
+    unchosen = experts and experts * (1 - config.num_experts_per_tok / config.num_local_experts)
+    stored = size.stored / 2 if "packed16" in span.kernels and span.settings.dtype == torch.float32 else size.stored
+    return stored * (1 - unchosen * span.settings.dtype.itemsize / size.weights)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--torch_dtype", default="float32")
     parser.add_argument("--quant_type", type=options.quant_type, default="none")
+    parser.add_argument("--tuned_only", action="store_true", help="leave out the stock layers")
     args = parser.parse_args()
     checkpoint, device = Checkpoint(args.model), resolve_device(args.device)
     config = checkpoint.config()
     blocks, dtype = Blocks(0, config.num_hidden_layers), resolve_dtype(args.torch_dtype, config)
     print(f"{torch.get_num_threads()} thread(s); {device} reads {(peak := bandwidth(device)) / 1e9:.1f} GB/s")
-    for tuned in True, False:
+    for tuned in [True] if args.tuned_only else [True, False]:
         how = {"devices": (device,), "dtype": dtype, "quant_type": args.quant_type, "tuned": tuned}
         span = load_span(checkpoint, SpanSettings(blocks=blocks, cache_tokens=2048, **how))
-        kept_as = torch.bfloat16 if {"native", "packed16"} & set(span.kernels) else dtype
-        weights = len(blocks) * BlockSize.of(Setup.nominal(config, kept_as, args.quant_type)).stored
+        weights = len(blocks) * bytes_read(span)
         print(span.path)
         for sessions, new, past in SHAPES:
             width = pages_for(past + new)

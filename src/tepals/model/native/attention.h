@@ -2,9 +2,9 @@
 //
 // Within a page, each key head's keys lie together as [size, PAGE], and its values as strips of [PAGE, STRIP]. So both
 // products are the same loop, in which a few queries share each load and a lone query still fills every lane. The
-// queries of a tile are the heads that share a key head, token after token. The softmax is online (corrected whenever its
-// maximum grows), over blocks at fixed positions. So memory does not grow with the context, and a token's result does
-// not depend on how its text was cut.
+// queries of a tile are the heads that share a key head, token after token. The softmax is online (corrected whenever
+// its maximum grows), over blocks at fixed positions. So memory does not grow with the context, and a token's result
+// does not depend on how its text was cut.
 #pragma once
 #include <math.h>
 #include "vectors.h"
@@ -94,10 +94,11 @@ INLINE void add_lines(Floats sums[][ACROSS], const float *factors, long stride, 
     }
 }
 
-// Turns one query's products with the keys `from:to` into weights. `open` has each key's position, or INT32_MAX if it
+// Turns one query's products with `count` keys into weights. `open` has each key's position, or INT32_MAX if it
 // is padding.
 __attribute__((noinline))
-static void weigh(const Heads *heads, int32_t position, const int32_t *open, long count, float *products, Softmax *softmax) {
+static void weigh(const Heads *heads, int32_t position, const int32_t *open, long count, float *products,
+                  Softmax *softmax) {
     const int32_t before = heads->window ? position - heads->window : -1;
     Floats *scores = (Floats *)products, most = splat(softmax->most);
     for (long v = 0; v < count / LANES; v++) {
@@ -127,14 +128,16 @@ INLINE void attend_tile(const Attention *work, long key_head, long first, int co
 
     for (int q = 0; q < count; q++) {
         const long token = (first + q) / sharing, head = key_head * sharing + (first + q) % sharing;
-        memcpy(queries[q], work->queries + (work->row->first + token) * work->stride + head * size, size * sizeof(float));
+        const float *query = work->queries + (work->row->first + token) * work->stride + head * size;
+        memcpy(queries[q], query, size * sizeof(float));
         memset(mixed[q], 0, strips * sizeof mixed[q][0]);
         positions[q] = work->row->position + token;
         softmax[q] = heads->sinks ? (Softmax){heads->sinks[head], 0, {1}} : (Softmax){-3e38f, 0, {0}};
     }
 
     const long context = positions[count - 1] + 1;
-    for (long from = heads->window ? MAX(0, positions[0] - heads->window + 1) / PAGE * PAGE : 0, to; from < context; from = to) {
+    const long earliest = heads->window ? MAX(0, positions[0] - heads->window + 1) : 0;
+    for (long from = earliest / PAGE * PAGE, to; from < context; from = to) {
         to = MIN(from / BLOCK * BLOCK + BLOCK, context);
         for (long at = from; at < to; at += PAGE) {  // a slot past the last may hold anything, and is masked
             const long page = work->pages[at / PAGE], place = place_of(heads, page, key_head);
@@ -148,17 +151,21 @@ INLINE void attend_tile(const Attention *work, long key_head, long first, int co
             UNROLLED for (int i = 0; i < count * ACROSS; i++)
                 ((Floats *)(scores[i / ACROSS] + at - from))[i % ACROSS] = sums[i / ACROSS][i % ACROSS];
 #pragma omp simd
-            for (int j = 0; j < PAGE; j++) open[at - from + j] = work->attended[page * PAGE + j] ? (int32_t)at + j : INT32_MAX;
+            for (int j = 0; j < PAGE; j++)
+                open[at - from + j] = work->attended[page * PAGE + j] ? (int32_t)at + j : INT32_MAX;
         }
-        for (int q = 0; q < count; q++) weigh(heads, positions[q], open, PARTS(to - from, PAGE) * PAGE, scores[q], softmax + q);
+        for (int q = 0; q < count; q++)
+            weigh(heads, positions[q], open, PARTS(to - from, PAGE) * PAGE, scores[q], softmax + q);
         for (long strip = 0; strip < strips; strip++) {
             UNROLLED for (int i = 0; i < count * ACROSS; i++)
                 sums[i / ACROSS][i % ACROSS] = mixed[i / ACROSS][strip][i % ACROSS] * softmax[i / ACROSS].shrink;
             for (long at = from; at < to; at += PAGE) {
                 const char *lines = heads->values + place_of(heads, work->pages[at / PAGE], key_head);
-                add_lines(sums, scores[0] + at - from, BLOCK, lines + strip * PAGE * STRIP * bytes, MIN(PAGE, to - at), count, bytes);
+                lines += strip * PAGE * STRIP * bytes;
+                add_lines(sums, scores[0] + at - from, BLOCK, lines, MIN(PAGE, to - at), count, bytes);
             }
-            UNROLLED for (int i = 0; i < count * ACROSS; i++) mixed[i / ACROSS][strip][i % ACROSS] = sums[i / ACROSS][i % ACROSS];
+            UNROLLED for (int i = 0; i < count * ACROSS; i++)
+                mixed[i / ACROSS][strip][i % ACROSS] = sums[i / ACROSS][i % ACROSS];
         }
     }
 

@@ -10,7 +10,8 @@
 #define STRIDE 4      // inputs in one turn of the innermost loop
 #define PREFETCH 128  // vectors by which a lone stream is fetched ahead
 
-INLINE void add_input(Floats sums[][STREAMS][2], const Bits *weights, const float *x, long inputs, int rows, int panels) {
+INLINE void add_input(Floats sums[][STREAMS][2], const Bits *weights, const float *x, long inputs, int rows,
+                      int panels) {
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int p = 0; p < panels; p++) {
             sums[r][p][0] = multiply_add(sums[r][p][0], splat(x[r * inputs]), low_half(weights[p * inputs]));

@@ -38,7 +38,8 @@ typedef struct {
 static long scratch_width(const Block *block) {
     const Experts *experts = &block->experts;
     long widest = MAX(MAX(block->qkv.outputs, block->qkv.inputs), MAX(block->gate_up.outputs, experts->count));
-    if (experts->count) widest = MAX(widest, experts->top_k * (MAX(experts->gate_up->outputs, block->qkv.inputs) + GROUP));
+    if (experts->count)
+        widest = MAX(widest, experts->top_k * (MAX(experts->gate_up->outputs, block->qkv.inputs) + GROUP));
     return 4 * (widest + GROUP) + 2 * block->qkv.inputs + MAX_HEAD_SIZE;
 }
 
@@ -71,7 +72,8 @@ static void add_to_residual(const Block *block, Norm norm, float *branch, long t
 }
 
 static int is_same_rope(const Rope *a, const Rope *b) {
-    return a->pairs == b->pairs && a->gain == b->gain && !memcmp(a->frequencies, b->frequencies, a->pairs * sizeof(float));
+    if (a->pairs != b->pairs || a->gain != b->gain) return 0;
+    return !a->pairs || !memcmp(a->frequencies, b->frequencies, a->pairs * sizeof(float));
 }
 
 // RoPE's table: each token's cosines, and then its sines.

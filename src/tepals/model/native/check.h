@@ -47,7 +47,8 @@ static int check_attention(long bytes) {
     const long pages[10] = {3, 1, 4, 0, 5, 9, 2, 6, 8, 7};
     uint8_t attended[10 * PAGE];
     memset(attended, 1, sizeof attended);
-    for (long at = 0; at < TOKENS; at++) store(&heads, pages[at / PAGE] * PAGE + at % PAGE, keys + at * SIZE, values + at * SIZE);
+    for (long at = 0; at < TOKENS; at++)
+        store(&heads, pages[at / PAGE] * PAGE + at % PAGE, keys + at * SIZE, values + at * SIZE);
     attend(&heads, &(PageTables){TOKENS, 1, &(Row){0, TOKENS, 0, 0}, pages, 0, attended}, queries, SIZE, mixed);
     int is_right = 1;
     for (long at = 0; at < TOKENS; at++) {

@@ -1,6 +1,6 @@
 // Integer dot products: the only arithmetic that is written anew for each instruction set.
 //
-// `add_dot` multiplies the four unsigned bytes in each lane of `codes` by the four signed bytes in each lane of `inputs`,
+// `add_dot` multiplies the four unsigned bytes in each lane of `codes` by the four signed ones of `inputs`,
 // and adds them to that lane's partial sum. `total` turns a partial sum into a 32-bit one, `times` over.
 // Codes are at most 15, so that eight partial sums fit in 16 bits, unless BYTE_CODES says that they may fill a byte.
 #pragma once
@@ -30,7 +30,9 @@ INLINE Ints add_dot(Ints sum, Bits codes, Bits inputs) {
     __asm__("" : "+v"(sum));  // or the compiler adds in another order, and runs out of registers
     return sum;
 }
-INLINE Ints total(Ints sum, int times) { return (Ints)INTRINSIC(madd_epi16)((Integers)sum, INTRINSIC(set1_epi16)(times)); }
+INLINE Ints total(Ints sum, int times) {
+    return (Ints)INTRINSIC(madd_epi16)((Integers)sum, INTRINSIC(set1_epi16)(times));
+}
 
 #elif !defined(EMULATED) && defined(__ARM_FEATURE_DOTPROD)
 INLINE Ints add_dot(Ints sum, Bits codes, Bits inputs) {
@@ -40,7 +42,8 @@ INLINE Ints total(Ints sum, int times) { return sum * times; }
 
 #else
 INLINE Ints add_dot(Ints sum, Bits codes, Bits inputs) {
-    UNROLLED for (int bit = 0; bit < 32; bit += 8) sum += (Ints)(codes >> bit & 0xFF) * ((Ints)(inputs << (24 - bit)) >> 24);
+    UNROLLED for (int bit = 0; bit < 32; bit += 8)
+        sum += (Ints)(codes >> bit & 0xFF) * ((Ints)(inputs << (24 - bit)) >> 24);
     return sum;
 }
 INLINE Ints total(Ints sum, int times) { return sum * times; }

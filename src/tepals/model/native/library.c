@@ -29,7 +29,8 @@ void tepals_attend(const Heads *heads, const PageTables *tables, const float *qu
 
 // Returns 0 if it ran out of memory.
 long tepals_multiply(const Matrix *matrix, const float *x, long rows, float *y, long threads) {
-    Activations *groups = malloc(matrix->bits == 16 ? 1 : 1 + rows * PARTS(matrix->inputs, GROUP) * sizeof(Activations));
+    const long count = matrix->bits == 16 ? 0 : rows * PARTS(matrix->inputs, GROUP);
+    Activations *groups = malloc(MAX(1, count) * sizeof(Activations));
     if (!groups) return 0;
 #pragma omp parallel num_threads(threads)
     multiply(matrix, (Rows){x, groups}, rows, y);

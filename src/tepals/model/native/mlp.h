@@ -47,7 +47,8 @@ static void activate(const Gating *how, const float *both, long rows, long width
             const long count = MIN(LANES, width - i);
             Floats gate = {0}, up = {0};
             if (step == 1 && count == LANES) gate = *(const Floats *)from, up = *(const Floats *)(from + apart);
-            else for (long lane = 0; lane < count; lane++) gate[lane] = from[lane * step], up[lane] = from[lane * step + apart];
+            else for (long lane = 0; lane < count; lane++)
+                gate[lane] = from[lane * step], up[lane] = from[lane * step + apart];
             const Floats result = gated(how, gate, up);
             if (count == LANES) *(Floats *)(out + row * width + i) = result;
             else for (long lane = 0; lane < count; lane++) out[row * width + i + lane] = result[lane];
@@ -108,7 +109,8 @@ static void route(const Experts *experts, const float *x, long tokens, long widt
     float *logits = scratch->out;
 #pragma omp for
     for (long job = 0; job < tokens * experts->count; job++) {
-        const float *token = x + job / experts->count * width, *weights = experts->router + job % experts->count * width;
+        const float *token = x + job / experts->count * width;
+        const float *weights = experts->router + job % experts->count * width;
         float sum = 0;
 #pragma omp simd reduction(+ : sum) simdlen(32)
         for (long i = 0; i < width; i++) sum += token[i] * weights[i];
@@ -139,7 +141,8 @@ static void multiply_by_expert(const Matrix *matrices, long count, Scratch *scra
 }
 
 // Adds the chosen experts' outputs to `y`.
-static void add_experts(const Experts *experts, const Gating *gating, const float *x, long tokens, Scratch *scratch, float *y) {
+static void add_experts(const Experts *experts, const Gating *gating, const float *x, long tokens, Scratch *scratch,
+                        float *y) {
     const long width = experts->gate_up->inputs, top_k = experts->top_k;
     const Choice *choices = scratch->choices;
     route(experts, x, tokens, width, scratch);

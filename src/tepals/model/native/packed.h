@@ -1,11 +1,11 @@
 // Products with a matrix that is kept in 8 or 4 bits, in integer arithmetic.
 //
-// A group is 32 consecutive inputs of one output. Its weights are `scale * code + offset`, with both numbers in bfloat16.
-// In 8 bits the offset is -128 scales, and is not stored. So a weight takes 8.5 or 5 bits.
+// A group is 32 consecutive inputs of one output. Its weights are `scale * code + offset`, with both numbers in
+// bfloat16. In 8 bits the offset is -128 scales, and is not stored. So a weight takes 8.5 or 5 bits.
 //
-// A panel lies group by group: a vector of scales, in 4 bits one of offsets, and then the codes. Each lane of a vector of
-// codes has four inputs. In 4 bits the low nibbles are the panel's first LANES outputs, and the high ones the rest. In
-// 8 bits each half of the panel has eight vectors of its own.
+// A panel lies group by group: a vector of scales, in 4 bits one of offsets, and then the codes. Each lane of a vector
+// of codes has four inputs. In 4 bits the low nibbles are the panel's first LANES outputs, and the high ones the rest.
+// In 8 bits each half of the panel has eight vectors of its own.
 //
 // Activations are quantised to 8 bits in the same groups, each row apart. An outlier then spoils only its own group.
 #pragma once

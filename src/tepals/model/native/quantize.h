@@ -78,7 +78,8 @@ static void pack_group(const Matrix *matrix, const float *rows, long first_outpu
         Floats weights[GROUP];
         for (long lane = 0; lane < LANES; lane++) {  // what lies outside the matrix repeats its edge
             const float *row = rows + MIN(first_output + half * LANES + lane, matrix->outputs - 1) * matrix->inputs;
-            for (long i = 0; i < GROUP; i++) ((float *)weights)[i * LANES + lane] = row[MIN(first_input + i, matrix->inputs - 1)];
+            for (long i = 0; i < GROUP; i++)
+                ((float *)weights)[i * LANES + lane] = row[MIN(first_input + i, matrix->inputs - 1)];
         }
         Floats low = weights[0], high = weights[0];
         for (int i = 1; i < GROUP; i++) low = -larger(-low, -weights[i]), high = larger(high, weights[i]);
@@ -113,7 +114,7 @@ static void unpack_groups(const Matrix *matrix, float *weights) {
         for (int half = 0; half < 2; half++) {
             const Grid grid = grid_of(group, bits, half);
             for (int i = 0; i < MIN(GROUP, matrix->inputs - first); i++) {
-                const Bits code = group[code_vector(bits, half, i)] >> code_shift(bits, half, i) & (uint32_t)((1 << bits) - 1);
+                const Bits code = group[code_vector(bits, half, i)] >> code_shift(bits, half, i) & ((1u << bits) - 1);
                 Floats *to = (Floats *)weights + 2 * ((first + i) * panels + nth / groups) + half;
                 *to = __builtin_convertvector((Ints)code, Floats) * grid.scale + grid.offset;
             }

@@ -8,7 +8,7 @@
 #include <arm_neon.h>
 #endif
 
-#if defined(LANES)  // a test may ask for a width that this processor lacks, which the compiler then makes of narrower ones
+#if defined(LANES)  // a test may ask for a width that this processor lacks. The compiler makes it of narrower ones
 #define EMULATED
 #elif defined(__AVX512F__)
 #define LANES 16
