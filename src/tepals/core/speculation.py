@@ -96,7 +96,7 @@ class Pace:
         """How long drafts are gathered for a draft window that follows another."""
         return min(max(self._computing, self.trip / 6), self.trip / 3)
 
-    def holds_up_for(self, chances: Sequence[float], spent: float, seconds: float) -> bool:
+    def is_worth_delaying_for(self, chances: Sequence[float], spent: float, seconds: float) -> bool:
         """Whether a known token should wait for one more draft, which takes `seconds` to make.
 
         `chances` are, for each of its drafts and then this one, the odds that all so far are right.
@@ -107,7 +107,7 @@ class Pace:
         rate = (1 + sum(chances[:-1])) / max(self.trip + spent + row * (len(chances) - 1), 1e-9)
         return self.trip > 0 and chances[-1] > _MARGIN * rate * (seconds + row)
 
-    def follows_with(self, chance: float, seconds: float, opens_window: bool) -> bool:
+    def is_worth_sending_after(self, chance: float, seconds: float, opens_window: bool) -> bool:
         """Whether to make a draft while earlier draft windows are in flight. If it is right, it saves a trip."""
         cost = seconds + self._computing * (1 if opens_window else _ROW_COST)
         return self.is_far and seconds < self.trip / 2 and chance * self.trip > cost

@@ -31,8 +31,8 @@ def rough(local):
 @pytest.fixture(params=["together", "following"])
 def eager(request, monkeypatch):
     """Drafts always pay: in the known token's window, or in windows that follow it."""
-    monkeypatch.setattr(Pace, "holds_up_for", lambda *_: request.param == "together")
-    monkeypatch.setattr(Pace, "follows_with", lambda *_: request.param == "following")
+    monkeypatch.setattr(Pace, "is_worth_delaying_for", lambda *_: request.param == "together")
+    monkeypatch.setattr(Pace, "is_worth_sending_after", lambda *_: request.param == "following")
     monkeypatch.setattr(Pace, "gathering_seconds", 0.003)
 
 
@@ -64,7 +64,7 @@ def test_the_output_is_the_same_at_every_window_size(remote, local, rough, eager
 
 @pytest.mark.parametrize("how", [{}, SAMPLED], ids=["greedy", "seeded"])
 def test_a_perfect_drafter_foresees_every_draw(remote, local, windows, monkeypatch, how):
-    monkeypatch.setattr(Pace, "holds_up_for", lambda *_: True)
+    monkeypatch.setattr(Pace, "is_worth_delaying_for", lambda *_: True)
     monkeypatch.setattr(Pace, "odds", lambda _, source: 0.5 if source else 1.0)
     options = exactly(30, eos_token_id=None, min_new_tokens=0, **how)
     assert_same(seeded(remote, assistant_model=local, **options), seeded(local, **options))
@@ -74,7 +74,7 @@ def test_a_perfect_drafter_foresees_every_draw(remote, local, windows, monkeypat
 @pytest.mark.parametrize(("odds", "rows"), [(1.0, [1, 6, 6, 1]), (0.75, [1, 3, 3, 3, 3, 1]), (0.4, [1] * 14)])
 def test_the_head_runs_once_for_a_token_and_its_likely_drafts(pair, monkeypatch, odds, rows):
     remote, local = pair
-    monkeypatch.setattr(Pace, "holds_up_for", lambda *_: True)
+    monkeypatch.setattr(Pace, "is_worth_delaying_for", lambda *_: True)
     monkeypatch.setattr(Pace, "odds", lambda _, source: 0.1 if source else odds)
     options = exactly(14, eos_token_id=None, min_new_tokens=0, output_logits=True, return_dict_in_generate=True)
     seen = []
@@ -147,8 +147,8 @@ def test_far_away_windows_are_in_flight_stale_ones_are_cancelled_and_a_failover_
     swarm.serve(llama, "0:4", "4:8", "4:8", sabotage=partial(sabotage.distant, 0.15))
     remote, cancelled, cancel, in_flight = swarm.client(llama), [], Hop.cancel, []
     monkeypatch.setattr(Hop, "cancel", lambda hop: cancelled.extend(hop.pending) or cancel(hop))
-    monkeypatch.setattr(Pace, "follows_with", lambda *_: True)
-    monkeypatch.setattr(Pace, "holds_up_for", lambda *_: False)
+    monkeypatch.setattr(Pace, "is_worth_sending_after", lambda *_: True)
+    monkeypatch.setattr(Pace, "is_worth_delaying_for", lambda *_: False)
 
     def strike():
         in_flight.append(len(session._driver._pipeline.steps))

@@ -14,7 +14,7 @@ from tepals.client.session.sequential import RemoteSequential
 from tepals.model.attention.hf_adapter import PACKED_ATTENTION
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import load_pruned
-from tepals.model.families.introspect import find_layers, labels_of, one_for_all, parent_of
+from tepals.model.families.introspect import find_layers, labels_of, parent_of, remote_layer_stubs
 from tepals.model.families.traits import Family
 from tepals.model.linear.head import install_tables
 
@@ -72,7 +72,7 @@ def attach(model: Any, family: Family, blocks: RemoteSequential) -> None:
         part.layers_path = within
         part.layer_labels = model.layer_labels
         part.layer_results = family.results
-        part.idle_layers = one_for_all(lambda hidden: hidden, model.layer_labels, family.results)[1:]
+        part.idle_layers = remote_layer_stubs(lambda hidden: hidden, model.layer_labels, family.results)[1:]
         part.checkpoint = model.checkpoint
         part.__class__ = _distributed(part.__class__)
 

@@ -16,7 +16,7 @@ from tepals.client.session.step_inputs import gather_inputs
 from tepals.client.training.prompt_tuning import TunedPrompt
 from tepals.client.training.trainable import Trainable
 from tepals.core.errors import InvalidRequestError
-from tepals.model.families.introspect import CountingCache, Labels, Layer, one_for_all, parent_of, with_layers
+from tepals.model.families.introspect import CountingCache, Labels, Layer, parent_of, remote_layer_stubs, with_layers
 from tepals.model.families.traits import traits_of
 from tepals.model.states.inputs import check_positions
 
@@ -160,7 +160,7 @@ class RemoteDecoder(Trainable):
 
     def _twin(self, blocks: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         """A shallow copy of the stock model, whose first layer calls `blocks`."""
-        layers = one_for_all(blocks, self.layer_labels[:1], self.layer_results) + self.idle_layers
+        layers = remote_layer_stubs(blocks, self.layer_labels[:1], self.layer_results) + self.idle_layers
         return with_layers(self, self.layers_path, layers)  # type: ignore[arg-type]
 
     def _kept(self, kwargs: Any) -> int | None:

@@ -198,7 +198,7 @@ class Lookahead:
             self._pace.travel = self._session.travel_seconds
         began = time.perf_counter()
         while proposal := self._best(
-            lambda chances, seconds: self._pace.holds_up_for(chances, time.perf_counter() - began, seconds)
+            lambda chances, seconds: self._pace.is_worth_delaying_for(chances, time.perf_counter() - began, seconds)
         ):
             if self._needs_prefill(proposal):
                 break
@@ -224,7 +224,7 @@ class Lookahead:
         pace, unsent = self._pace, sum(draft.window is None for draft in self._ahead)
         if len({draft.window for draft in self._ahead}) - bool(unsent) >= MAX_STEPS_IN_FLIGHT - 1:
             return False
-        proposal = self._best(lambda chances, seconds: pace.follows_with(chances[-1], seconds, not unsent))
+        proposal = self._best(lambda chances, seconds: pace.is_worth_sending_after(chances[-1], seconds, not unsent))
         is_due = unsent >= MAX_WINDOW or time.perf_counter() - self._gathering_since > pace.gathering_seconds
         if unsent and (proposal is None or is_due):
             self._send(None)
@@ -241,7 +241,7 @@ class Lookahead:
     def _prefill_draft_model(self, wanted: bool) -> bool:
         """Feeds the draft model more of the prompt, if its drafts would then be used. Returns whether it did."""
         by_model = (each for each in self._proposer.proposals(()) if each.token is None and self._most)
-        wanted = wanted or any(self._pace.holds_up_for([each.odds], 0.0, each.seconds) for each in by_model)
+        wanted = wanted or any(self._pace.is_worth_delaying_for([each.odds], 0.0, each.seconds) for each in by_model)
         if wanted := wanted and self._proposer.needs_prefill(self._drafts()):
             self._proposer.prefill_some(self._drafts())
         return wanted
@@ -257,7 +257,7 @@ class Lookahead:
         for proposal in self._proposer.proposals(self._drafts()):
             if is_worth(chances := list(itertools.accumulate([*odds, proposal.odds], operator.mul)), proposal.seconds):
                 return proposal
-            if self._pace.follows_with(chances[-1], proposal.seconds, False):
+            if self._pace.is_worth_sending_after(chances[-1], proposal.seconds, False):
                 break  # a worse draft must not take the place of one that can be made in a moment
         return None
 

@@ -139,7 +139,9 @@ def stand_ins(run: Callable[..., Any], labels: Sequence[Labels]) -> list[Layer]:
     return list(layers)
 
 
-def one_for_all(blocks: Callable[[torch.Tensor], torch.Tensor], labels: Sequence[Labels], results: int) -> list[Layer]:
+def remote_layer_stubs(
+    blocks: Callable[[torch.Tensor], torch.Tensor], labels: Sequence[Labels], results: int
+) -> list[Layer]:
     """Stand-in layers, of which the first calls `blocks` to run them all, and the rest pass their input on."""
     return stand_ins(lambda block, hidden, *_, **__: as_result(hidden if block else blocks(hidden), results), labels)
 

@@ -27,8 +27,8 @@ from tepals.model.families.introspect import (
     building,
     find_layers,
     labels_of,
-    one_for_all,
     parent_of,
+    remote_layer_stubs,
     with_layers,
 )
 from tepals.model.families.traits import CacheKind, Family, short_rope_limit
@@ -183,7 +183,7 @@ class _Trial:
                 hidden = span.run([*strangers, own], part)[-1]
             return hidden
 
-        client = with_layers(self._model, self._path, one_for_all(blocks, labels_of(layers), family.results))
+        client = with_layers(self._model, self._path, remote_layer_stubs(blocks, labels_of(layers), family.results))
         try:
             for start, end in itertools.pairwise(_EDGES):
                 order = (1, 0) if start == _SWAP_AT else None
