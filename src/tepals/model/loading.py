@@ -154,10 +154,9 @@ def _try_block_spec(setup: Setup) -> None:
         model = tiny.random_model(tiny.shrink(setup.config))
         for parameter in model.parameters():
             parameter.copy_(parameter.bfloat16())  # so that the native step takes it
-        settings = SpanSettings(
-            blocks=Blocks(0, setup.text_config.num_hidden_layers), devices=(CPU,), dtype=model.dtype
-        )
-        stock = StockBlocks(model, find_layers(model), settings.blocks, setup.family)
+        blocks = Blocks(0, setup.text_config.num_hidden_layers)
+        settings = SpanSettings(blocks=blocks, devices=(CPU,), dtype=model.dtype)
+        stock = StockBlocks(model, find_layers(model), blocks, setup.family)
         try:
             _probed_span(Setup.of(model.config, setup.family, settings), stock, "tiny", _TRIAL_TOLERANCE)
         except _MismatchError as mismatch:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from tepals.model.linear.autotune import HEAD_WORKLOAD, tune
 from tepals.model.linear.embedding import StoredEmbedding, Table, read_whole, row_chunks
-from tepals.model.linear.kernels import KERNELS, Kernel, KernelLinear, Native, Packed16
+from tepals.model.linear.kernels import KERNELS, Kernel, KernelLinear, Native, Packed16, frozen_linear
 
 _SLICE_WEIGHTS = 16 << 20  # few enough to convert at once, and enough to make the cost of a call negligible
 _SLICE_ALIGNMENT = 128  # rows; a multiple of every kernel's tile
@@ -96,10 +96,8 @@ def _tuned_slices(
     outputs, inputs = table.shape
     step = max(1, _SLICE_WEIGHTS // inputs // _SLICE_ALIGNMENT) * _SLICE_ALIGNMENT
     for start, end in itertools.pairwise([0, *range(outputs % step + step, outputs, step), outputs]):
-        holder = nn.Sequential(plain := nn.Linear(inputs, end - start, bias=False, device="meta"))
-        plain.weight = nn.Parameter(table[start:end].to(head.weight.dtype), requires_grad=False)
-        if head.bias is not None:
-            plain.bias = nn.Parameter(head.bias[start:end], requires_grad=False)
+        bias = None if head.bias is None else head.bias[start:end]
+        holder = nn.Sequential(plain := frozen_linear(table[start:end].to(head.weight.dtype), bias))
         tune(holder, fingerprint, HEAD_WORKLOAD, rivals)
         if isinstance(tuned := holder[0], KernelLinear):
             yield tuned

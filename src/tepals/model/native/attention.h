@@ -81,9 +81,11 @@ static void store(const Heads *heads, long slot, const float *keys, const float 
 }
 
 // sums[q] += the sum over k of factors[q][k] * lines[k], where a line is 16 cached numbers.
-INLINE void add_lines(Floats sums[][ACROSS], const float *factors, long stride, const char *lines, long count,
-                      int queries, int bytes) {
+// Meanwhile it fetches as much from `later`, so that memory is never idle.
+INLINE void add_lines(Floats sums[][ACROSS], const float *factors, long stride, const char *lines, const char *later,
+                      long count, int queries, int bytes) {
     _Pragma("GCC unroll 2") for (long k = 0; k < count; k++, lines += 16 * bytes) {
+        __builtin_prefetch(later + k * 16 * bytes);
         Floats line[ACROSS];
         UNROLLED for (int v = 0; v < ACROSS; v++)
             if (bytes == 4) line[v] = ((const Floats *)lines)[v];
@@ -141,13 +143,8 @@ INLINE void attend_tile(const Attention *work, long key_head, long first, int co
         to = MIN(from / BLOCK * BLOCK + BLOCK, context);
         for (long at = from; at < to; at += PAGE) {  // a slot past the last may hold anything, and is masked
             const long page = work->pages[at / PAGE], place = place_of(heads, page, key_head);
-            if (first == 0 && at + PAGE < context) {  // later tiles find them in the processor's cache
-                const long next = place_of(heads, work->pages[at / PAGE + 1], key_head);
-                for (long line = 0; line < strips * STRIP * PAGE * bytes; line += LINE)
-                    __builtin_prefetch(heads->keys + next + line), __builtin_prefetch(heads->values + place + line);
-            }
             UNROLLED for (int i = 0; i < count * ACROSS; i++) sums[i / ACROSS][i % ACROSS] = splat(0);
-            add_lines(sums, queries[0], MAX_HEAD_SIZE, heads->keys + place, size, count, bytes);
+            add_lines(sums, queries[0], MAX_HEAD_SIZE, heads->keys + place, heads->values + place, size, count, bytes);
             UNROLLED for (int i = 0; i < count * ACROSS; i++)
                 ((Floats *)(scores[i / ACROSS] + at - from))[i % ACROSS] = sums[i / ACROSS][i % ACROSS];
 #pragma omp simd
@@ -160,9 +157,10 @@ INLINE void attend_tile(const Attention *work, long key_head, long first, int co
             UNROLLED for (int i = 0; i < count * ACROSS; i++)
                 sums[i / ACROSS][i % ACROSS] = mixed[i / ACROSS][strip][i % ACROSS] * softmax[i / ACROSS].shrink;
             for (long at = from; at < to; at += PAGE) {
-                const char *lines = heads->values + place_of(heads, work->pages[at / PAGE], key_head);
-                lines += strip * PAGE * STRIP * bytes;
-                add_lines(sums, scores[0] + at - from, BLOCK, lines, MIN(PAGE, to - at), count, bytes);
+                const long ahead = MIN(at + BLOCK, context - 1), within = strip * PAGE * STRIP * bytes;
+                const char *lines = heads->values + place_of(heads, work->pages[at / PAGE], key_head) + within;
+                const char *later = heads->keys + place_of(heads, work->pages[ahead / PAGE], key_head) + within;
+                add_lines(sums, scores[0] + at - from, BLOCK, lines, later, MIN(PAGE, to - at), count, bytes);
             }
             UNROLLED for (int i = 0; i < count * ACROSS; i++)
                 mixed[i / ACROSS][strip][i % ACROSS] = sums[i / ACROSS][i % ACROSS];

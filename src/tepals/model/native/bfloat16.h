@@ -5,10 +5,8 @@
 #pragma once
 #include "matrix.h"
 
-#define STREAMS 4  // panels that are read side by side
 #define TILE_ROWS 6
-#define STRIDE 4      // inputs in one turn of the innermost loop
-#define PREFETCH 128  // vectors by which a lone stream is fetched ahead
+#define STRIDE 4  // inputs in one turn of the innermost loop
 
 INLINE void add_input(Floats sums[][STREAMS][2], const Bits *weights, const float *x, long inputs, int rows,
                       int panels) {
@@ -24,7 +22,8 @@ INLINE void add_input(Floats sums[][STREAMS][2], const Bits *weights, const floa
 INLINE int is_lone_stream(int rows) { return rows <= 2 && sizeof(Bits) == LINE; }
 
 INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int rows, int panels) {
-    const long inputs = matrix->inputs, ahead = is_lone_stream(rows) ? PREFETCH : STREAMS * inputs;
+    // Vectors by which it fetches ahead. With rows to compute there is time to fetch the next panels.
+    const long inputs = matrix->inputs, ahead = is_lone_stream(rows) ? 128 : rows == 1 ? 32 : STREAMS * inputs;
     const Bits *weights = matrix->panels + first * inputs;
     Floats sums[TILE_ROWS][STREAMS][2];
     UNROLLED for (int r = 0; r < rows; r++)

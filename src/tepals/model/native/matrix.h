@@ -6,6 +6,7 @@
 #include "vectors.h"
 
 #define PANEL (2 * LANES)
+#define STREAMS 4  // panels that are read side by side
 
 typedef struct {
     const Bits *panels;

@@ -15,7 +15,7 @@
 
 #define GROUP 32
 #define PACKED_ROWS (REGISTERS > 16 ? 6 : 4)  // in a tile
-#define PACKED_PREFETCH 2048                  // bytes
+#define PACKED_PREFETCH 1024                  // bytes
 
 typedef struct {
     int8_t codes[GROUP];
@@ -74,41 +74,57 @@ INLINE Floats add_group(Floats sum, Ints dot, Grid grid, const Activations *x) {
     return multiply_add(sum, grid.offset, splat(x->sum));
 }
 
-INLINE void packed_tile(const Matrix *matrix, long panel, const Activations *x, float *y, int rows, int bits) {
-    const long groups = PARTS(matrix->inputs, GROUP);
-    const Bits *group = matrix->panels + panel * groups * group_vectors(bits);
-    Floats sums[PACKED_ROWS][2] = {0};
-    for (const Activations *end = x + groups; x < end; x++, group += group_vectors(bits)) {
-        UNROLLED for (int at = 0; at < group_vectors(bits) * (int)sizeof(Bits); at += LINE)
-            __builtin_prefetch((const char *)group + PACKED_PREFETCH + at);
-        Ints partial[PACKED_ROWS][2];
-        if (bits == 4) dots(partial, group + 2, x, groups, rows, 0);
-        UNROLLED for (int half = 0; half < 2; half++) {
-            if (bits == 8) dots(partial, group + 1 + 8 * half, x, groups, rows, BYTE_CODES);
-            const Grid grid = grid_of(group, bits, half);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                Ints dot = total(partial[r][bits == 4 ? half : 0], 1);
-                if (bits == 8) dot += total(partial[r][1], 16);
-                sums[r][half] = add_group(sums[r][half], dot, grid, x + r * groups);
-            }
+// Adds one group's products to the sums of a panel.
+INLINE void add_to_panel(Floats sums[][2], const Bits *group, const Activations *x, long stride, int rows, int bits) {
+    UNROLLED for (int at = 0; at < group_vectors(bits) * (int)sizeof(Bits); at += LINE)
+        __builtin_prefetch((const char *)group + PACKED_PREFETCH + at);
+    Ints partial[PACKED_ROWS][2];
+    if (bits == 4) dots(partial, group + 2, x, stride, rows, 0);
+    UNROLLED for (int half = 0; half < 2; half++) {
+        if (bits == 8) dots(partial, group + 1 + 8 * half, x, stride, rows, BYTE_CODES);
+        const Grid grid = grid_of(group, bits, half);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            Ints dot = total(partial[r][bits == 4 ? half : 0], 1);
+            if (bits == 8) dot += total(partial[r][1], 16);
+            sums[r][half] = add_group(sums[r][half], dot, grid, x + r * stride);
         }
     }
-    Floats done[2 * PACKED_ROWS];
-    UNROLLED for (int i = 0; i < 2 * rows; i++) done[i] = sums[i / 2][i % 2];
-    finish(matrix, (float *)done, rows, PANEL, panel * PANEL, y);
+}
+
+// Multiplies by `streams` panels that lie `apart` panels from each other.
+INLINE void packed_tile(const Matrix *matrix, long panel, long apart, const Activations *x, float *y, int rows,
+                        int streams, int bits) {
+    const long groups = PARTS(matrix->inputs, GROUP), panel_vectors = groups * group_vectors(bits);
+    const Bits *group = matrix->panels + panel * panel_vectors;
+    Floats sums[STREAMS][PACKED_ROWS][2];
+    UNROLLED for (int i = 0; i < 2 * rows * streams; i++) sums[i / 2 / rows][i / 2 % rows][i % 2] = splat(0);
+    for (const Activations *end = x + groups; x < end; x++, group += group_vectors(bits))
+        UNROLLED for (int s = 0; s < streams; s++)
+            add_to_panel(sums[s], group + s * apart * panel_vectors, x, groups, rows, bits);
+    UNROLLED for (int s = 0; s < streams; s++) {
+        Floats done[2 * PACKED_ROWS];
+        UNROLLED for (int i = 0; i < 2 * rows; i++) done[i] = sums[s][i / 2][i % 2];
+        finish(matrix, (float *)done, rows, PANEL, (panel + s * apart) * PANEL, y);
+    }
 }
 
 INLINE void packed_panel(const Matrix *matrix, long panel, const Activations *x, long rows, float *y, int bits) {
-    const long groups = PARTS(matrix->inputs, GROUP);
-    for (; rows >= PACKED_ROWS; rows -= PACKED_ROWS, x += PACKED_ROWS * groups, y += PACKED_ROWS * matrix->outputs)
-        packed_tile(matrix, panel, x, y, PACKED_ROWS, bits);
-    for (; rows >= 2; rows -= 2, x += 2 * groups, y += 2 * matrix->outputs) packed_tile(matrix, panel, x, y, 2, bits);
-    if (rows) packed_tile(matrix, panel, x, y, 1, bits);
+    const long groups = PARTS(matrix->inputs, GROUP), outputs = matrix->outputs;
+    for (; rows >= PACKED_ROWS; rows -= PACKED_ROWS, x += PACKED_ROWS * groups, y += PACKED_ROWS * outputs)
+        packed_tile(matrix, panel, 0, x, y, PACKED_ROWS, 1, bits);
+    for (; rows >= 2; rows -= 2, x += 2 * groups, y += 2 * outputs) packed_tile(matrix, panel, 0, x, y, 2, 1, bits);
+    if (rows) packed_tile(matrix, panel, 0, x, y, 1, 1, bits);
 }
 
+// A lone row waits only for memory, which one core reads faster in several streams than in one.
 static void packed_product(const Matrix *matrix, const Activations *x, long rows, float *y) {
+    const long panels = PARTS(matrix->outputs, PANEL), apart = rows == 1 ? panels / STREAMS : 0;
 #pragma omp for schedule(static) nowait
-    for (long panel = 0; panel < PARTS(matrix->outputs, PANEL); panel++)
+    for (long panel = 0; panel < apart; panel++)
+        if (matrix->bits == 4) packed_tile(matrix, panel, apart, x, y, 1, STREAMS, 4);
+        else packed_tile(matrix, panel, apart, x, y, 1, STREAMS, 8);
+#pragma omp for schedule(static) nowait
+    for (long panel = apart * STREAMS; panel < panels; panel++)
         if (matrix->bits == 4) packed_panel(matrix, panel, x, rows, y, 4);
         else packed_panel(matrix, panel, x, rows, y, 8);
 }
