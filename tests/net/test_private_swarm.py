@@ -71,9 +71,8 @@ def test_only_a_member_can_read_announce_or_open_a_stream(private, member):
             async with Node(NodeConfig(initial_peers=(private.address,), swarm_key=key)) as reader:
                 announced = identity.peer in {record.peer for record in await reader.records()}
             stream, writer = await daemon.open_stream(server.id, PROTOCOL, 30)
-            if not member:
-                writer.write(await stream.readexactly(PROOF_BYTES))
-            writer.write(b"".join(encode_frame(Frame(Ping(1)))))
+            echo = b"" if member else await stream.readexactly(PROOF_BYTES)
+            writer.write(echo + b"".join(encode_frame(Frame(Ping(1)))))  # a second write could find the stream closed
             answered = bool(await stream.read(1))
             writer.close()
             return bool(found), announced, answered

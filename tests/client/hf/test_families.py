@@ -111,10 +111,10 @@ def test_longrope_goes_by_each_calls_own_reach(split):
         assert_close(torch.stack(remote.generate(**options).logits[:2]), torch.stack(theirs.logits[6:]))
 
 
-def test_quantising_says_that_fused_experts_are_left_out(split):
+def test_a_quantised_mixture_of_experts_takes_the_native_step(split):
     remote, local, (server,) = split(shallow("mixtral"), ["0:6"], ["--quant_type", "int8"])
     expected = local(words(1, 9)).logits
-    assert "fused experts stay in" in server.log
+    assert "on native8 kernels, with a native step" in server.log
     assert 1e-4 < (remote(words(1, 9)).logits - expected).norm() / expected.norm() < 0.2
 
 

@@ -57,7 +57,8 @@ class EchoServers(Servers):
         for block, peer in enumerate(self.links):
             always = dict.fromkeys(("can_hold", "serves"), lambda *_: True)
             span = {"start": block, "end": block + 1, "blocks": Blocks(block, block + 1)}
-            self._records[peer] = SimpleNamespace(peer=peer, issued=0, free_tokens=1 << 30, **span, **always)
+            idle = {"issued": 0, "free_tokens": 1 << 30, "trains": True}
+            self._records[peer] = SimpleNamespace(peer=peer, **idle, **span, **always)
 
     async def link(self, peer):
         return self.links[peer]

@@ -85,9 +85,9 @@ def test_a_prefix_gives_way_under_pressure_and_a_session_that_began_from_one_sur
 def test_generation_gets_only_its_last_position_back_from_the_last_hop(remote, monkeypatch):
     lengths, on_output = {4: 0, 8: 0}, Hop._receive_output
 
-    def count(hop, number, frame):
+    def count(hop, number, frame, now):
         lengths[hop.span.end] += frame.tensors["hidden"].shape[1]
-        on_output(hop, number, frame)
+        on_output(hop, number, frame, now)
 
     monkeypatch.setattr(Hop, "_receive_output", count)
     remote.generate(tokens(1, 150, seed=11), **exactly(1))
