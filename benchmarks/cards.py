@@ -144,7 +144,7 @@ def print_measured(names, quant_type, training_tokens):
     for name in names:
         with checkpoint_of(one_block(SHAPES[name])) as checkpoint:
             size = BlockSize.of(Setup.of(checkpoint.config(), family_of(checkpoint), settings))
-            if size.while_loading(1) > 0.8 * psutil.virtual_memory().available:
+            if max(size.weights, size.while_loading(1)) > 0.8 * psutil.virtual_memory().available:  # to write it
                 print(f"| {name} | too large for this machine | | | |")
                 continue
             write_weights(checkpoint)

@@ -15,7 +15,7 @@ from tepals.core.errors import CheckpointError
 from tepals.core.limits import PAGE_TOKENS
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.families import tiny
-from tepals.model.families.introspect import find_layers
+from tepals.model.families.introspect import empty_layers, find_layers
 from tepals.model.families.verify import family_of
 from tepals.model.linear.autotune import linear_places, machine, release_memory
 from tepals.model.linear.experts import SplitExperts, expert_matrices, split_experts
@@ -27,7 +27,7 @@ from tepals.model.runners.fused import Fused
 from tepals.model.runners.hf_paged import StockBlocks
 from tepals.model.runners.select import select
 from tepals.model.settings import CPU, Setup, SpanSettings
-from tepals.model.sizing import BlockSize, quantizes_experts_on_arrival
+from tepals.model.sizing import BlockSize, packs_as_it_reads, quantizes_experts_on_arrival
 from tepals.model.span import Span, blocks_in
 
 logger = logging.getLogger(__name__)
@@ -85,8 +85,9 @@ def _load(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | None)
         kept = [block for block in previous.settings.blocks.indices if block in settings.blocks.indices]
         previous.keep_only(kept)
         span = Span(replace(previous.setup, settings=settings), previous.stack, previous.kernels)
-    if Fused.obstacle(setup := Setup.of(checkpoint.config(), family_of(checkpoint), settings)) is None:
-        _try_block_spec(setup)
+    setup = Setup.of(checkpoint.config(), family_of(checkpoint), settings)
+    if Fused.obstacle(setup) is None or (packs_as_it_reads(setup) and expert_matrices(empty_layers(setup.config))):
+        _try_on_tiny_model(setup)
     together = BlockSize.of(Setup.nominal(checkpoint.config(), settings.dtype)).loaded_together
     for missing in settings.blocks.gaps(Blocks(block, block + 1) for block in kept):
         for part in missing.split(-(-len(missing) // together)):
@@ -102,7 +103,8 @@ def _load(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | None)
 
 def _load_part(checkpoint: Checkpoint, settings: SpanSettings) -> Span:
     setup = Setup.of(checkpoint.config(), family_of(checkpoint), settings)
-    stock = StockBlocks.load(checkpoint, setup.config, setup.family, settings.blocks, settings.dtype)
+    defer = packs_as_it_reads(setup)
+    stock = StockBlocks.load(checkpoint, setup.config, setup.family, settings.blocks, settings.dtype, defer=defer)
     tolerance = _PROBE_TOLERANCE[settings.dtype]
     if quantizes_experts_on_arrival(setup) and expert_matrices(stock):
         _send_experts_ahead(setup, stock, checkpoint.fingerprint, tolerance)
@@ -147,8 +149,10 @@ def _checked(span: Span, expected: torch.Tensor, tolerance: float) -> Span:
     return span
 
 
-def _try_block_spec(setup: Setup) -> None:
-    """Probes our own block on a tiny random model, in which windows and caps show within a few tokens."""
+def _try_on_tiny_model(setup: Setup) -> None:
+    """Probes what the real weights cannot show: our own block's windows and caps, which are shrunk to act within a few
+    tokens, and the splitting of experts that transformers never gets to hold.
+    """
 
     def fault() -> str:
         model = tiny.random_model(tiny.shrink(setup.config))

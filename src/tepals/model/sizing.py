@@ -20,7 +20,7 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES, PAGE_TOKENS
 from tepals.core.pages import sliding_tokens
 from tepals.model.attention.sdpa import MOST_SCORES, TRAINING_QUERIES
-from tepals.model.checkpoint.prequantized import stays_quantized
+from tepals.model.checkpoint.prequantized import method_of, stays_quantized
 from tepals.model.families.introspect import empty_layers
 from tepals.model.families.traits import head_size, sliding_blocks
 from tepals.model.linear.autotune import linear_places
@@ -37,6 +37,7 @@ USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
 _FRACTION_OF_FREE = 0.8  # the rest is left for whatever else the volunteer runs
 _LOAD_BYTES = 64 << 20  # of weights that are loaded together
 _RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
+_READING_BYTES = 96 << 20  # a tile of a matrix as it is stored, widened and joined, and what the allocator keeps
 _DAEMON_BYTES = 64 << 20
 _LIBRARY_BYTES = 48 << 20  # 13 to 40 MiB were measured
 # A step has an input, an output and a frame. On an accelerator those stay on the host, and this is for workspaces.
@@ -236,6 +237,11 @@ class BlockSize:
         return PAGE_TOKENS * bisect_right(sizes, room, key=lambda tokens: self.while_serving(blocks, tokens))
 
 
+def packs_as_it_reads(setup: Setup) -> bool:
+    """Whether each matrix goes from its file straight into a packed format, a tile at a time."""
+    return packs_natively(setup) and method_of(setup.config) is None and len(setup.settings.devices) == 1
+
+
 def quantizes_experts_on_arrival(setup: Setup) -> bool:
     """Whether experts go to the device a matrix at a time. A block of them may not fit there unquantised."""
     return setup.settings.quant_type != "none" and _has_own_memory(setup)
@@ -250,6 +256,10 @@ def _load_bytes(setup: Setup, layer: nn.Module, weight_bytes: float) -> tuple[in
     """`BlockSize.loading` and `BlockSize.race`, for this layer."""
     settings, itemsize = setup.settings, setup.settings.dtype.itemsize
     weights = itemsize * sum(parameter.numel() for parameter in layer.parameters())
+    if packs_as_it_reads(setup):
+        experts = expert_matrices(layer)
+        others = weights - itemsize * sum(_matrix_sizes(layer) + experts)
+        return 3 * others, _READING_BYTES + itemsize * max(experts, default=0)  # a transposed expert is read whole
     if packs_natively(setup):
         return 3 * weights, 0  # the file, the block in its dtype, and its matrices as they are stacked
     if not _has_own_memory(setup):

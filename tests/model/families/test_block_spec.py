@@ -5,8 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
 
+from tepals.core.errors import CheckpointError
+from tepals.model import loading
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.families import block_spec, tiny
 from tepals.model.states.inputs import Inputs
 from tests.models import assert_close, states
@@ -91,6 +95,31 @@ def test_packed_weights_stay_close_and_batch_mates_change_nothing(family, mode, 
     (pool,) = span.pools
     caches = pool.blocks | (pool.sliding.pool.blocks if pool.sliding else {})
     assert [keys.dtype for keys, _ in caches.values()] == [torch.bfloat16] * len(BLOCKS)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "mixtral", "glm4_moe", "granitemoe", "gpt_oss", "deepseek_v3"])
+def test_packing_from_the_files_reads_no_matrix_whole_and_gives_the_same_blocks(family, tmp_path, monkeypatch):
+    def noting(checkpoint, wanted):
+        loaded.update(tensors := read(checkpoint, wanted))
+        return tensors
+
+    tiny_model(family, tmp_path)
+    loaded, read, hidden = {}, Checkpoint.tensors, states(1, 20)
+    monkeypatch.setattr(Checkpoint, "tensors", noting)
+    streamed = step(load(str(tmp_path), quant_type="nf4"), hidden, 0)
+    matrices = [name for name, tensor in loaded.items() if tensor.ndim > 1 and "bias" not in name]
+    assert loaded
+    assert all(".gate." in name or ".router." in name for name in matrices)
+    monkeypatch.setattr(loading, "packs_as_it_reads", lambda _: False)
+    assert torch.equal(streamed, step(load(str(tmp_path), quant_type="nf4"), hidden, 0))
+
+
+def test_packing_from_the_files_names_a_missing_expert(tmp_path):
+    tiny_model("mixtral", tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({name: each for name, each in tensors.items() if ".experts.3." not in name}, file)
+    with pytest.raises(CheckpointError, match=r"misshapen, such as .*experts"):
+        load(str(tmp_path), quant_type="nf4")
 
 
 def test_gradients_pass_through_packed_experts(tmp_path):

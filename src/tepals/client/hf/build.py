@@ -25,7 +25,8 @@ def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dty
         return _load(stock, checkpoint, config, dtype, {})
     # transformers would convert each table whole. It gets placeholders of one number instead, and where it puts them
     # shows which stored tensor is which parameter, through any renaming or tying.
-    stored = checkpoint.matrices(checkpoint.of_blocks(_is_clients), (config.vocab_size, config.hidden_size))
+    matrices = checkpoint.matrices(checkpoint.of_blocks(_is_clients))
+    stored = {name: each for name, each in matrices.items() if each.shape == (config.vocab_size, config.hidden_size)}
     placeholders = {name: torch.full((), torch.nan, dtype=dtype).expand(each.shape) for name, each in stored.items()}
     model = _load(stock, checkpoint, config, dtype, placeholders)
     by_address = {placeholders[name].data_ptr(): matrix for name, matrix in stored.items()}

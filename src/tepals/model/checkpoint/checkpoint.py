@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -20,7 +20,7 @@ from tepals.core.errors import CheckpointError
 from tepals.core.sanitize import one_line
 from tepals.model.checkpoint.disk_cache import DiskCache
 from tepals.model.checkpoint.hub import HubRepository, Published, missing_file_error
-from tepals.model.checkpoint.stored import FLOATS, StoredMatrix
+from tepals.model.checkpoint.stored import StoredFile, StoredMatrix
 from tepals.model.families.introspect import as_language_model, find_layers, skeleton
 from tepals.model.result_cache import remembered
 
@@ -131,14 +131,12 @@ class Checkpoint:
                     tensors[name] = stored.get_tensor(name).clone()
         return tensors
 
-    def matrices(self, wanted: Callable[[str], bool], shape: Sequence[int]) -> dict[str, StoredMatrix]:
-        """Opens, without reading them, the `wanted` matrices that have this shape and are not quantised."""
+    def matrices(self, wanted: Callable[[str], bool]) -> dict[str, StoredMatrix]:
+        """Opens, without reading them, the `wanted` matrices and stacks of them that are not quantised."""
         matrices: dict[str, StoredMatrix] = {}
         for shard in self._shards(wanted):
-            with self.reading(shard), self._shard(shard) as path, safe_open(path, framework="pt") as stored:
-                for name in filter(wanted, stored.keys()):
-                    if (entry := stored.get_slice(name)).get_shape() == list(shape) and entry.get_dtype() in FLOATS:
-                        matrices[name] = StoredMatrix(path, name)
+            with self.reading(shard), self._shard(shard) as path, safe_open(path, framework="pt"):
+                matrices |= {name: each for name, each in StoredFile(path).matrices().items() if wanted(name)}
         return matrices
 
     def of_blocks(self, keeps: Callable[[int | None], bool]) -> Callable[[str], bool]:

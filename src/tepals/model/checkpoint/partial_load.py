@@ -1,6 +1,6 @@
 """Loads part of a stock transformers model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -37,14 +37,16 @@ def load_pruned(
     keeps: Callable[[int | None], bool],
     is_new: Callable[[str], bool] = lambda _: False,
     given: Mapping[str, torch.Tensor] | None = None,
+    skipped: Collection[str] = (),
 ) -> Model:
     """Loads a checkpoint into a model class that has dropped some of its parts, reading only the rest.
 
     `keeps` says which block numbers to read, and gets None for the tensors outside the blocks. A tensor whose name
-    `is_new`, such as a classifier's head, may be missing from the checkpoint. Tensors that are `given` are not read.
+    `is_new`, such as a classifier's head, may be missing from the checkpoint. Tensors that are `given` or `skipped`
+    are not read.
     """
     wanted, unread = checkpoint.of_blocks(keeps), dict(given or {})
-    tensors = checkpoint.tensors(lambda name: wanted(name) and name not in unread) | unread
+    tensors = checkpoint.tensors(lambda name: wanted(name) and name not in unread and name not in skipped) | unread
     expand_float8(config, tensors, dtype)
     with building():
         loaded: Any = pruned_class.from_pretrained(

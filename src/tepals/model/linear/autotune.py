@@ -10,12 +10,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from tepals.model.linear.deferred import DeferredLinear
 from tepals.model.linear.kernels import KERNELS, Kernel, KernelLinear, Native
 from tepals.model.result_cache import remembered
 
@@ -29,6 +30,7 @@ _SAMPLE_WEIGHTS = 24 << 20  # more than a CPU's cache holds, as a span is
 _MATRIX_WEIGHTS = 4 << 20
 _SAMPLE_MATRICES = 32
 _ROUNDS = 3
+_LINEAR_CLASSES = ("Linear", "Conv1D", "FalconLinear", "DeferredLinear")
 # These win a close race: noise should not displace the plain kernel, and only the native one has a backward that
 # needs no unpacking.
 _DISCOUNTS = {Kernel: 0.95, Native: 0.75}
@@ -46,7 +48,7 @@ def tune(
     """Moves the linear layers inside `module` to the fastest of `rivals`. Returns how many run on each."""
     if not (places := list(linear_places(module))):
         return Counter()
-    first = _matrix(getattr(*places[0])).weight
+    first = matrix_of(getattr(*places[0])).weight
     # The entrants are part of the question, so a kernel that has become available is raced.
     entrants = {kernel.name: kernel for kernel in rivals if kernel.is_available(first.device)}
     race = "race", model, list(first.shape), str(first.dtype), list(entrants), list(workload.items())
@@ -67,7 +69,7 @@ def install(module: nn.Module, make: Callable[[torch.Tensor, torch.Tensor | None
     """Moves each linear layer inside `module` to the kernel that `make` builds from its weight and bias."""
     used = Counter[str]()
     for parent, name in list(linear_places(module)):
-        matrix = _matrix(getattr(parent, name))
+        matrix = matrix_of(getattr(parent, name))
         if type(kernel := make(*matrix)) is not Kernel:
             layer = KernelLinear(kernel, *matrix.weight.shape)
             parent.add_module(name, layer)
@@ -88,11 +90,13 @@ def linear_places(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """The parent and name of each plain linear layer, except routers: they are small, and rounding picks experts."""
     for parent in module.modules():
         for name, child in parent.named_children():
-            if type(child).__name__ in ("Linear", "Conv1D", "FalconLinear") and name not in ("gate", "router"):
+            if type(child).__name__ in _LINEAR_CLASSES and name not in ("gate", "router"):
                 yield parent, name
 
 
-def _matrix(layer: nn.Linear | Conv1D) -> _Matrix:
+def matrix_of(layer: nn.Linear | Conv1D | DeferredLinear) -> _Matrix:
+    if isinstance(layer, DeferredLinear):  # only the native kernels meet one, and they read it by rows
+        return _Matrix(cast(torch.Tensor, layer.table()), layer.bias)
     weight = layer.weight.detach()
     return _Matrix(weight.t() if isinstance(layer, Conv1D) else weight, layer.bias)
 
@@ -102,7 +106,7 @@ def _sample(places: Sequence[tuple[nn.Module, str]]) -> list[_Matrix]:
     sample: list[_Matrix] = []
     for nth, place in enumerate(itertools.islice(itertools.cycle(places), _SAMPLE_MATRICES)):
         if sum(matrix.weight.numel() for matrix in sample) < _SAMPLE_WEIGHTS:
-            weight, bias = _matrix(getattr(*place))
+            weight, bias = matrix_of(getattr(*place))
             outputs = _MATRIX_WEIGHTS // weight.shape[1]
             weight = weight[:outputs] if nth < len(places) else weight[:outputs].clone()
             sample.append(_Matrix(weight, None if bias is None else bias[:outputs]))

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import nn
 
-_CHUNK_WEIGHTS = 4 << 20
+_CHUNK_WEIGHTS = 1 << 20
 
 
 class Table(Protocol):

@@ -44,8 +44,12 @@ def expert_weights(module: nn.Module) -> int:
 
 def expert_matrices(module: nn.Module) -> list[int]:
     """The weights in each matrix that `split_experts` would make. It works on the meta device too."""
-    stacks = [getattr(part, name) for part in module.modules() if _is_splittable(part) for name in _MATRICES]
-    return [stack.shape[1:].numel() for stack in stacks for _ in range(len(stack))]
+    return [stack.shape[1:].numel() for stack in expert_stacks(module) for _ in range(len(stack))]
+
+
+def expert_stacks(module: nn.Module) -> list[torch.Tensor]:
+    """The parameters that `split_experts` would split."""
+    return [getattr(part, name) for part in module.modules() if _is_splittable(part) for name in _MATRICES]
 
 
 def _is_splittable(part: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from tepals.model.native.bindings import Matrix, address, library
 from tepals.model.native.huge_pages import huge_bytes
 
-_TILE_WEIGHTS = 2 << 20  # packing and training convert this many at a time, so no matrix is ever held twice
+_TILE_WEIGHTS = 1 << 20  # packing and training convert this many at a time, so no matrix is ever held twice
 
 
 def fits_bfloat16(weight: torch.Tensor) -> bool:

@@ -14,6 +14,7 @@ from tepals.core.blocks import Blocks
 from tepals.model.attention.backend import AttentionBackend, Scoring
 from tepals.model.attention.batch import AddPrompts, no_prompts
 from tepals.model.families.block_spec import BlockSpec, Rope
+from tepals.model.linear.deferred import DeferredLinear
 from tepals.model.linear.kernels import frozen_linear
 from tepals.model.lora.lora import LoraBatch
 
@@ -43,9 +44,11 @@ class _RopeTables:
         return cos, sin
 
 
-def _stacked(*parts: nn.Linear) -> nn.Linear:
+def _stacked(*parts: Any) -> nn.Module:
     """One product that gives the outputs of all `parts`, side by side."""
     bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+    if all(isinstance(part, DeferredLinear) for part in parts):
+        return DeferredLinear([part.table() for part in parts], bias, parts[0].dtype)
     return frozen_linear(torch.cat([part.weight for part in parts]), bias)
 
 

@@ -15,6 +15,7 @@ from tepals.core.blocks import Blocks
 from tepals.model.attention.batch import AddPrompts, PackedBatch, no_prompts
 from tepals.model.attention.hf_adapter import PACKED_ATTENTION, packed_cache
 from tepals.model.checkpoint.checkpoint import Checkpoint
+from tepals.model.checkpoint.deferred import DeferredMatrices
 from tepals.model.checkpoint.partial_load import load_pruned
 from tepals.model.families.introspect import (
     as_result,
@@ -22,6 +23,7 @@ from tepals.model.families.introspect import (
     labels_of,
     language_model_class,
     parent_of,
+    skeleton,
     stand_ins,
     with_layers,
 )
@@ -72,9 +74,16 @@ class StockBlocks(nn.Module):
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, config: PreTrainedConfig, family: Family, span: Blocks, dtype: torch.dtype
+        cls,
+        checkpoint: Checkpoint,
+        config: PreTrainedConfig,
+        family: Family,
+        span: Blocks,
+        dtype: torch.dtype,
+        *,
+        defer: bool = False,
     ) -> "StockBlocks":
-        """Loads the family's class with every part outside the span left out."""
+        """Loads the family's class with every part outside the span left out. With `defer`, matrices stay on disk."""
         stock, paths = language_model_class(config), []
 
         def prune(model: Any, config: PreTrainedConfig) -> None:
@@ -91,8 +100,13 @@ class StockBlocks(nn.Module):
                 vars(part).get("all_tied_weights_keys", {}).clear()
 
         pruned: Any = type(stock.__name__, (stock,), {"__init__": prune, "__module__": stock.__module__})
-        model = load_pruned(pruned, checkpoint, config, dtype, lambda block: block in span.indices)
-        return cls(model, paths[0], span, family)
+        keeps = span.indices.__contains__
+        load = partial(load_pruned, pruned, checkpoint, config, dtype, keeps)
+        if defer:
+            deferred = DeferredMatrices(skeleton(config), checkpoint.matrices(checkpoint.of_blocks(keeps)), dtype)
+            if deferred.install(model := load(given=deferred.placeholders, skipped=deferred.replaced)):
+                return cls(model, paths[0], span, family)
+        return cls(load(), paths[0], span, family)
 
     def use_plain_attention(self) -> None:
         self.decoder.config._attn_implementation = self._plain_attention

@@ -1,0 +1,88 @@
+"""Loads blocks without their matrices, so that a block never has to fit in memory unpacked.
+
+transformers is given a placeholder for each matrix, which has its shape but only one number a row. Its own table of
+renamings and conversions says which stored tensors make up which matrix. Any that it would convert in another way than
+by stacking experts is loaded as usual. This is the only module that reads that table, which is not public API.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from tepals.model.checkpoint.stored import StoredMatrix
+from tepals.model.linear.autotune import linear_places, matrix_of
+from tepals.model.linear.deferred import DeferredLinear, JoinedRows
+from tepals.model.linear.experts import expert_stacks, split_experts
+
+_STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])  # operations and their axes
+
+
+class DeferredMatrices:
+    def __init__(self, skeleton: Any, stored: Mapping[str, StoredMatrix], dtype: torch.dtype) -> None:
+        """`skeleton` is the whole model on the meta device, and `stored` has the tensors of the blocks to load."""
+        self.placeholders: dict[str, torch.Tensor] = {}  # by the names that transformers is to get them under
+        self.replaced: set[str] = set()  # the stored tensors that they stand for
+        self._dtype = dtype
+        self._parts: dict[int, Sequence[StoredMatrix]] = {}  # of each matrix, by the address of its placeholder
+        for target, sources, is_stacked in _sources(skeleton, stored):
+            columns = [[stored[name] for name in names] for names in sources]
+            if not is_stacked:
+                ((only,),) = columns
+                self._add(sources[0][0], [[each] for each in only.unbind()], only.shape)
+            elif _are_stackable(columns):
+                experts = list(zip(*columns, strict=True))
+                self._add(target, experts, (len(experts), *JoinedRows(experts[0], dtype).shape))
+            else:
+                continue
+            self.replaced.update(*sources)
+
+    def install(self, blocks: nn.Module) -> bool:
+        """Puts a `DeferredLinear` in the place of each placeholder. False if transformers has copied one."""
+        split_experts(blocks)
+        missing = set(self._parts)
+        for parent, name in list(linear_places(blocks)):
+            weight, bias = matrix_of(getattr(parent, name))
+            if parts := self._parts.get(weight.data_ptr()):
+                parent.add_module(name, DeferredLinear(parts, bias, self._dtype, is_transposed=weight.stride(0) == 0))
+                missing.discard(weight.data_ptr())
+        return not missing
+
+    def _add(self, name: str, matrices: Sequence[Sequence[StoredMatrix]], shape: Sequence[int]) -> None:
+        numbers = torch.full((*shape[:-1], 1), torch.nan, dtype=self._dtype)
+        self.placeholders[name] = numbers.expand(*shape)
+        for own, parts in zip(numbers.view(len(matrices), -1), matrices, strict=True):
+            self._parts[own.data_ptr()] = parts
+
+
+def _sources(skeleton: Any, stored: Mapping[str, StoredMatrix]) -> Iterator[tuple[str, list[list[str]], bool]]:
+    """Each matrix or stack of experts: its name, its tensors by part and expert, and whether they are to be stacked."""
+    rules, state = get_model_conversion_mapping(skeleton), skeleton.state_dict(keep_vars=True)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    matrices = {*(getattr(*place).weight for place in linear_places(skeleton)), *expert_stacks(skeleton)}
+    found = defaultdict[str, dict[str | None, list[str]]](lambda: defaultdict(list))  # by target, and then by pattern
+    for name in sorted(stored, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, skeleton.base_model_prefix, state)
+        if state.get(target) in matrices:
+            found[target][pattern].append(name)
+    for target, names in found.items():
+        if list(names) == [None] and len(names[None]) == 1:
+            yield target, [names[None]], False
+        elif stacking := next((rule for rule in converters if _stacks(rule, names)), None):
+            yield target, [names[pattern] for pattern in stacking.source_patterns], True
+
+
+def _stacks(rule: Any, names: Mapping[str | None, object]) -> bool:
+    operations = [(type(each).__name__, getattr(each, "dim", None)) for each in rule.operations]
+    return set(rule.source_patterns) == set(names) and len(rule.target_patterns) == 1 and operations in _STACKINGS
+
+
+def _are_stackable(columns: Sequence[Sequence[StoredMatrix]]) -> bool:
+    """If not, the checkpoint is damaged, and transformers will say how."""
+    shapes = {matrix.shape for column in columns for matrix in column}
+    return len(shapes) == len({len(column) for column in columns}) == 1 and len(shapes.pop()) == 2

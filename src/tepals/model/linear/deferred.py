@@ -1,0 +1,64 @@
+"""A linear layer whose matrix is still in the checkpoint. It stands in until a kernel has packed that, tile by tile."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from tepals.model.linear.embedding import Table, read_whole, row_chunks
+
+
+@dataclass(frozen=True)
+class JoinedRows:
+    """Tables, one below the other. It has as much of a tensor's interface as a native kernel packs from."""
+
+    parts: Sequence[Table]
+    dtype: torch.dtype
+    device = torch.device("cpu")
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]])
+
+    def __getitem__(self, rows: slice | list[int]) -> torch.Tensor:
+        assert isinstance(rows, slice)
+        starts = itertools.accumulate((part.shape[0] for part in self.parts), initial=0)
+        shifted = (slice(max(0, rows.start - start), max(0, rows.stop - start)) for start in starts)
+        return torch.cat([part[own].to(self.dtype) for part, own in zip(self.parts, shifted, strict=False)])
+
+
+class DeferredLinear(nn.Module):
+    """Each call reads the matrix again, which is quick enough for the probe."""
+
+    def __init__(
+        self, parts: Sequence[Table], bias: torch.Tensor | None, dtype: torch.dtype, is_transposed: bool = False
+    ) -> None:
+        """`parts` are runs of its outputs, or if `is_transposed`, of its inputs."""
+        super().__init__()
+        self.parts = parts
+        self.bias = bias
+        self.dtype = dtype
+        self.is_transposed = is_transposed
+        rows, columns = JoinedRows(parts, dtype).shape
+        self.out_features, self.in_features = (columns, rows) if is_transposed else (rows, columns)
+
+    def table(self) -> Table:
+        """The matrix as [outputs, inputs]. Only one that is stored transposed has to be read whole."""
+        joined = JoinedRows(self.parts, self.dtype)
+        return self._whole(joined).t() if self.is_transposed else joined
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self._whole(self.table())
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        table = self.table()
+        product = states.new_empty(*states.shape[:-1], self.out_features)
+        for rows in row_chunks(table):  # a list of small results would keep the allocator from reusing the tiles
+            product[..., rows] = nn.functional.linear(states, table[rows])
+        return product if self.bias is None else product + self.bias
+
+    def _whole(self, table: Table) -> torch.Tensor:
+        return read_whole(table, torch.empty(0, dtype=self.dtype, device="cpu"))
