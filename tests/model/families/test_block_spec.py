@@ -19,6 +19,7 @@ from tests.spans import BLOCKS, load, step
 GEMMA_LAYERS = ["sliding_attention", "sliding_attention", "full_attention"] * 2
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+NAMED, NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 FEATURES = {
     "llama": {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True},
     "mistral": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
@@ -38,18 +39,29 @@ FEATURES = {
 }
 
 
-def tiny_model(family, folder):
+def tiny_model(family, folder, **changes):
     """Its MLPs' width fills no vector, panel or group."""
     config = tiny.shrink(CONFIG_MAPPING[family](num_hidden_layers=6, **FEATURES.get(family, {})))
     config.intermediate_size = config.moe_intermediate_size = 44
+    config.update(changes)
     model = tiny.random_model(config)
     for name, buffer in model.named_buffers():
         if "correction" in name:
-            buffer.copy_(torch.tensor([0.25, 0.0, 0.0, 0.125]))
+            buffer[:4] = torch.tensor([0.25, 0.0, 0.0, 0.125])
     for parameter in model.parameters():
         parameter.copy_(parameter.bfloat16())
     model.save_pretrained(folder)
     return model
+
+
+def store_experts_apart(folder, names, lost=None):
+    """As most mixtures are published: each expert's gate, up and down matrices are tensors of their own."""
+    tensors = load_file(file := folder / "model.safetensors")
+    for stem in [name.removesuffix("gate_up_proj") for name in tensors if name.endswith("experts.gate_up_proj")]:
+        stacks = *tensors.pop(f"{stem}gate_up_proj").chunk(2, 1), tensors.pop(f"{stem}down_proj")
+        for name, stack in zip(names, stacks, strict=True):
+            tensors |= {f"{stem}{nth}.{name}.weight": each.clone() for nth, each in enumerate(stack) if nth != lost}
+    save_file(tensors, file)
 
 
 def through_blocks(model, hidden):
@@ -97,13 +109,18 @@ def test_packed_weights_stay_close_and_batch_mates_change_nothing(family, mode, 
     assert [keys.dtype for keys, _ in caches.values()] == [torch.bfloat16] * len(BLOCKS)
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "mixtral", "glm4_moe", "granitemoe", "gpt_oss", "deepseek_v3"])
-def test_packing_from_the_files_reads_no_matrix_whole_and_gives_the_same_blocks(family, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "apart"),
+    [("phi3", None), ("granitemoe", None), ("gpt_oss", None), ("mixtral", NUMBERED), ("deepseek_v3", NAMED)],
+)
+def test_packing_from_the_files_reads_no_matrix_whole_and_gives_the_same_blocks(family, apart, tmp_path, monkeypatch):
     def noting(checkpoint, wanted):
         loaded.update(tensors := read(checkpoint, wanted))
         return tensors
 
-    tiny_model(family, tmp_path)
+    tiny_model(family, tmp_path, num_local_experts=12)  # so that the order of their names is not that of their numbers
+    if apart:
+        store_experts_apart(tmp_path, apart)
     loaded, read, hidden = {}, Checkpoint.tensors, states(1, 20)
     monkeypatch.setattr(Checkpoint, "tensors", noting)
     streamed = step(load(str(tmp_path), quant_type="nf4"), hidden, 0)
@@ -116,8 +133,7 @@ def test_packing_from_the_files_reads_no_matrix_whole_and_gives_the_same_blocks(
 
 def test_packing_from_the_files_names_a_missing_expert(tmp_path):
     tiny_model("mixtral", tmp_path)
-    tensors = load_file(file := tmp_path / "model.safetensors")
-    save_file({name: each for name, each in tensors.items() if ".experts.3." not in name}, file)
+    store_experts_apart(tmp_path, NUMBERED, lost=2)
     with pytest.raises(CheckpointError, match=r"misshapen, such as .*experts"):
         load(str(tmp_path), quant_type="nf4")
 

@@ -2,11 +2,14 @@
 
 import os
 import platform
+from pathlib import Path
 
 import pytest
 import torch
 
+from tepals.model.native.bindings import library
 from tepals.model.runners.select import select
+from tests.families import save_tiny
 from tests.models import assert_close, llama_config, local_blocks, save_random, states
 from tests.spans import load, step
 
@@ -59,3 +62,23 @@ def test_a_compiler_that_is_installed_after_the_first_start_is_used_at_the_next(
     assert "no working C compiler" in select(load(llama).setup).passed_over["a native step"]
     restart(CC=compiler)
     assert load(llama).path == "fused layers on native kernels, with a native step"
+
+
+@pytest.mark.slow
+def test_a_compiler_without_openmp_gives_threads_all_the_same(tmp_path, restart):
+    """As Apple's clang, it refuses the flag."""
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\ncase " $* " in *" -fopenmp "*) exit 1;; esac\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+    restart(CC=compiler, TEPALS_CACHE=tmp_path / "cache")
+    source, _ = save_tiny(tmp_path / "model", "glm4_moe")
+    span, hidden = load(source, quant_type="nf4"), states(2, 300)
+    assert span.path.endswith("with a native step")
+    symbols = Path(library()._name).read_bytes()
+    assert b"pthread_create" in symbols
+    assert b"GOMP_" not in symbols
+    alone = step(span, hidden, 0)
+    try:
+        torch.set_num_threads(3)
+        assert torch.equal(step(span, hidden, 0), alone)
+    finally:
+        torch.set_num_threads(1)

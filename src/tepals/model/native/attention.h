@@ -7,7 +7,7 @@
 // does not depend on how its text was cut.
 #pragma once
 #include <math.h>
-#include "vectors.h"
+#include "team.h"
 
 #define PAGE 16
 #define STRIP 16  // a head's size is rounded up to a multiple of this
@@ -187,15 +187,17 @@ INLINE void attend_some(const Attention *work, long key_head, long first, long c
 
 // Attends for every row. The threads of the caller's team share the work.
 static void attend(const Heads *heads, const PageTables *tables, const float *queries, long stride, float *mixed) {
+    long job = me.rank;
     for (const Row *row = tables->rows; row < tables->rows + tables->row_count; row++) {
         const Attention work = {heads, row, tables->pages + row->table, tables->attended, queries, stride, mixed};
         const long each = row->length * heads->heads / heads->key_heads, tiles = PARTS(each, QUERIES);
-#pragma omp for schedule(dynamic) nowait
-        for (long job = 0; job < heads->key_heads * tiles; job++) {
+        // Later tiles see more keys, so the jobs are dealt in turn, and the deal goes on from row to row.
+        for (; job < heads->key_heads * tiles; job += me.size) {
             const long first = job % tiles * QUERIES;
             if (heads->bytes == 4) attend_some(&work, job / tiles, first, MIN(QUERIES, each - first), 4);
             else attend_some(&work, job / tiles, first, MIN(QUERIES, each - first), 2);
         }
+        job -= heads->key_heads * tiles;
     }
-#pragma omp barrier
+    wait_for_team();
 }

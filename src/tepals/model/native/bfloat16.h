@@ -52,10 +52,9 @@ INLINE void tiles(const Matrix *matrix, long panel, long end, const float *x, fl
 }
 
 static void bfloat16_product(const Matrix *matrix, const float *x, long rows, float *y) {
-    const long panels = (matrix->outputs + PANEL - 1) / PANEL, parts = (rows + TILE_ROWS - 1) / TILE_ROWS;
-#pragma omp for schedule(static) nowait
-    for (long first = 0; first < panels; first += STREAMS) {
-        for (long part = 0, end = MIN(first + STREAMS, panels); part < parts; part++) {
+    const long panels = PARTS(matrix->outputs, PANEL), parts = PARTS(rows, TILE_ROWS);
+    for (MY_PART(nth, PARTS(panels, STREAMS))) {
+        for (long part = 0, first = nth * STREAMS, end = MIN(first + STREAMS, panels); part < parts; part++) {
             const long row = rows * part / parts;
             const float *from = x + row * matrix->inputs;
             float *to = y + row * matrix->outputs;

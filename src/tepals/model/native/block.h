@@ -55,20 +55,20 @@ static void normalize(Norm norm, float epsilon, const float *x, long count, floa
 }
 
 static void normalize_tokens(Norm norm, float epsilon, const float *hidden, long tokens, float *normed) {
-#pragma omp for
-    for (long token = 0; token < tokens; token++)
+    for (MY_PART(token, tokens))
         normalize(norm, epsilon, hidden + token * norm.width, norm.width, normed + token * norm.width);
+    wait_for_team();
 }
 
 static void add_to_residual(const Block *block, Norm norm, float *branch, long tokens, float *hidden) {
     const long width = block->qkv.inputs;
     const float scale = block->residual_scale;
-#pragma omp for
-    for (long token = 0; token < tokens; token++) {
+    for (MY_PART(token, tokens)) {
         normalize(norm, block->epsilon, branch + token * width, width, branch + token * width);
 #pragma omp simd
         for (long i = token * width; i < (token + 1) * width; i++) hidden[i] += scale * branch[i];
     }
+    wait_for_team();
 }
 
 static int is_same_rope(const Rope *a, const Rope *b) {
@@ -78,20 +78,19 @@ static int is_same_rope(const Rope *a, const Rope *b) {
 
 // RoPE's table: each token's cosines, and then its sines.
 static void tabulate(const Pass *pass, const Rope *rope, float *table) {
-#pragma omp for
-    for (long token = 0; token < pass->full.tokens; token++)
+    for (MY_PART(token, pass->full.tokens))
         for (long i = 0; i < rope->pairs; i++) {
             const float angle = (float)pass->position_ids[token] * rope->frequencies[i];
             table[2 * token * rope->pairs + i] = cosf(angle) * rope->gain;
             table[(2 * token + 1) * rope->pairs + i] = sinf(angle) * rope->gain;
         }
+    wait_for_team();
 }
 
 // Normalises, clips and rotates the queries and keys, as far as the block does, and caches the keys and values.
 static void rotate_and_store(const Block *block, const PageTables *tables, const float *table, float *qkv) {
     const long size = block->heads.size, pairs = block->rope.pairs, stored = block->heads.key_heads * size;
-#pragma omp for
-    for (long token = 0; token < tables->tokens; token++) {
+    for (MY_PART(token, tables->tokens)) {
         float *queries = qkv + token * block->qkv.outputs, *keys = queries + block->heads.heads * size;
         normalize(block->query, block->epsilon, queries, keys - queries, queries);
         normalize(block->key, block->epsilon, keys, stored, keys);
@@ -107,6 +106,7 @@ static void rotate_and_store(const Block *block, const PageTables *tables, const
             }
         store(&block->heads, tables->slots[token], keys, keys + stored);
     }
+    wait_for_team();
 }
 
 static void run_blocks(const Block *blocks, long count, const Pass *pass) {
@@ -115,7 +115,6 @@ static void run_blocks(const Block *blocks, long count, const Pass *pass) {
     float *rest = table + tokens * MAX_HEAD_SIZE;
     const long wide = tokens * ((pass->scratch_width - 2 * width - MAX_HEAD_SIZE) / 4);
     Scratch scratch = {rest, rest + wide, (Activations *)(rest + 2 * wide), (Choice *)(rest + 3 * wide)};
-#pragma omp parallel num_threads(pass->threads)
     for (const Block *block = blocks; block < blocks + count; block++) {
         const PageTables *tables = block->heads.window ? &pass->sliding : &pass->full;
         if (block == blocks || !is_same_rope(&block->rope, &block[-1].rope)) tabulate(pass, &block->rope, table);
@@ -130,8 +129,7 @@ static void run_blocks(const Block *blocks, long count, const Pass *pass) {
         if (block->down.outputs) {
             run_dense(&block->gate_up, &block->down, &block->gating, normed, tokens, &scratch, branch);
         } else {
-#pragma omp single
-            memset(branch, 0, tokens * width * sizeof(float));
+            for (MY_PART(token, tokens)) memset(branch + token * width, 0, width * sizeof(float));
         }
         if (block->experts.count) add_experts(&block->experts, &block->gating, normed, tokens, &scratch, branch);
         add_to_residual(block, block->mlp_out, branch, tokens, pass->hidden);

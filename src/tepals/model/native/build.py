@@ -77,11 +77,11 @@ def _digest(path: Path) -> bytes:
 def _build(path: Path) -> None:
     with TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
-        arguments = "-shared", "-fPIC", _SOURCES / "library.c", "-lm", "-o", draft
+        arguments = "-shared", "-fPIC", "-pthread", _SOURCES / "library.c", "-lm", "-o", draft
         try:
             _compile("-fopenmp", *arguments)
         except subprocess.CalledProcessError:
-            _compile("-fopenmp-simd", *arguments)  # all that Apple's compiler has. It uses one core
+            _compile("-fopenmp-simd", *arguments)  # all that Apple's compiler has. team.h then starts its own threads
         path.with_suffix(".sha256").write_bytes(_digest(draft))
         draft.replace(path)
 

@@ -41,6 +41,7 @@ INLINE Ints add_dot(Ints sum, Bits codes, Bits inputs) {
 INLINE Ints total(Ints sum, int times) { return sum * times; }
 
 #else
+#define BYTE_CODES 1
 INLINE Ints add_dot(Ints sum, Bits codes, Bits inputs) {
     UNROLLED for (int bit = 0; bit < 32; bit += 8)
         sum += (Ints)(codes >> bit & 0xFF) * ((Ints)(inputs << (24 - bit)) >> 24);

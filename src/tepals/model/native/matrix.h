@@ -3,7 +3,7 @@
 // In each layout the matrix lies in panels of 2 * LANES outputs, and a vector's lanes are different outputs. So no sum
 // crosses lanes, and each runs over the inputs in order: a row's result does not depend on the rows beside it.
 #pragma once
-#include "vectors.h"
+#include "team.h"
 
 #define PANEL (2 * LANES)
 #define STREAMS 4  // panels that are read side by side

@@ -23,12 +23,12 @@ typedef struct {
     float weight;
 } Choice;
 
-// Working memory, which the threads share.
+// Working memory. The threads share the buffers.
 typedef struct {
     float *in, *out;
     Activations *groups;
     Choice *choices;               // [tokens, top_k]
-    long starts[MAX_EXPERTS + 1];  // the first place of each expert
+    long starts[MAX_EXPERTS + 1];  // the first place of each expert, which each thread counts for itself
 } Scratch;
 
 INLINE Floats gated(const Gating *how, Floats gate, Floats up) {
@@ -40,8 +40,7 @@ INLINE Floats gated(const Gating *how, Floats gate, Floats up) {
 // From [rows, 2 * width] to [rows, width].
 static void activate(const Gating *how, const float *both, long rows, long width, float *out) {
     const long step = how->interleaved ? 2 : 1, apart = how->interleaved ? 1 : width;
-#pragma omp for
-    for (long row = 0; row < rows; row++)
+    for (MY_PART(row, rows))
         for (long i = 0; i < width; i += LANES) {
             const float *from = both + 2 * row * width + i * step;
             const long count = MIN(LANES, width - i);
@@ -53,6 +52,7 @@ static void activate(const Gating *how, const float *both, long rows, long width
             if (count == LANES) *(Floats *)(out + row * width + i) = result;
             else for (long lane = 0; lane < count; lane++) out[row * width + i + lane] = result[lane];
         }
+    wait_for_team();
 }
 
 static void run_dense(const Matrix *gate_up, const Matrix *down, const Gating *gating, const float *x, long tokens,
@@ -107,8 +107,7 @@ static void choose_experts(const Experts *experts, float *scores, Choice *choice
 // Fills in `choices` and `starts`.
 static void route(const Experts *experts, const float *x, long tokens, long width, Scratch *scratch) {
     float *logits = scratch->out;
-#pragma omp for
-    for (long job = 0; job < tokens * experts->count; job++) {
+    for (MY_PART(job, tokens * experts->count)) {
         const float *token = x + job / experts->count * width;
         const float *weights = experts->router + job % experts->count * width;
         float sum = 0;
@@ -116,17 +115,16 @@ static void route(const Experts *experts, const float *x, long tokens, long widt
         for (long i = 0; i < width; i++) sum += token[i] * weights[i];
         logits[job] = experts->bias ? sum + experts->bias[job % experts->count] : sum;
     }
-#pragma omp for
-    for (long token = 0; token < tokens; token++)
+    wait_for_team();
+    for (MY_PART(token, tokens))
         choose_experts(experts, logits + token * experts->count, scratch->choices + token * experts->top_k);
-#pragma omp single
-    {
-        Choice *choices = scratch->choices;
-        long *starts = memset(scratch->starts, 0, (experts->count + 1) * sizeof(long));
-        for (long i = 0; i < tokens * experts->top_k; i++) choices[i].place = starts[choices[i].expert + 1]++;
-        for (long expert = 0; expert < experts->count; expert++) starts[expert + 1] += starts[expert];
-        for (long i = 0; i < tokens * experts->top_k; i++) choices[i].place += starts[choices[i].expert];
-    }
+    wait_for_team();
+    Choice *choices = scratch->choices;
+    long *starts = memset(scratch->starts, 0, (experts->count + 1) * sizeof(long)), next[MAX_EXPERTS];
+    for (long i = 0; i < tokens * experts->top_k; i++) starts[choices[i].expert + 1]++;
+    for (long expert = 0; expert < experts->count; expert++) starts[expert + 1] += next[expert] = starts[expert];
+    for (long i = 0; me.rank == 0 && i < tokens * experts->top_k; i++) choices[i].place = next[choices[i].expert]++;
+    wait_for_team();
 }
 
 // Multiplies each expert's rows of `in` by its matrix, into `out`. An expert that nobody chose is not read.
@@ -137,7 +135,7 @@ static void multiply_by_expert(const Matrix *matrices, long count, Scratch *scra
     for (long expert = 0; expert < count; expert++)
         if (starts[expert] < starts[expert + 1])
             multiply_some(matrices + expert, rows, starts[expert], starts[expert + 1], scratch->out);
-#pragma omp barrier
+    wait_for_team();
 }
 
 // Adds the chosen experts' outputs to `y`.
@@ -146,17 +144,17 @@ static void add_experts(const Experts *experts, const Gating *gating, const floa
     const long width = experts->gate_up->inputs, top_k = experts->top_k;
     const Choice *choices = scratch->choices;
     route(experts, x, tokens, width, scratch);
-#pragma omp for
-    for (long i = 0; i < tokens * top_k; i++)
+    for (MY_PART(i, tokens * top_k))
         memcpy(scratch->in + choices[i].place * width, x + i / top_k * width, width * sizeof(float));
+    wait_for_team();
     multiply_by_expert(experts->gate_up, experts->count, scratch);
     activate(gating, scratch->out, tokens * top_k, experts->down->inputs, scratch->in);
     multiply_by_expert(experts->down, experts->count, scratch);
-#pragma omp for
-    for (long token = 0; token < tokens; token++)
+    for (MY_PART(token, tokens))
         for (const Choice *choice = choices + token * top_k; choice < choices + (token + 1) * top_k; choice++) {
             const float *output = scratch->out + choice->place * width, weight = choice->weight;
 #pragma omp simd
             for (long i = 0; i < width; i++) y[token * width + i] += weight * output[i];
         }
+    wait_for_team();
 }

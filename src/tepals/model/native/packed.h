@@ -119,12 +119,10 @@ INLINE void packed_panel(const Matrix *matrix, long panel, const Activations *x,
 // A lone row waits only for memory, which one core reads faster in several streams than in one.
 static void packed_product(const Matrix *matrix, const Activations *x, long rows, float *y) {
     const long panels = PARTS(matrix->outputs, PANEL), apart = rows == 1 ? panels / STREAMS : 0;
-#pragma omp for schedule(static) nowait
-    for (long panel = 0; panel < apart; panel++)
+    for (MY_PART(panel, apart))
         if (matrix->bits == 4) packed_tile(matrix, panel, apart, x, y, 1, STREAMS, 4);
         else packed_tile(matrix, panel, apart, x, y, 1, STREAMS, 8);
-#pragma omp for schedule(static) nowait
-    for (long panel = apart * STREAMS; panel < panels; panel++)
-        if (matrix->bits == 4) packed_panel(matrix, panel, x, rows, y, 4);
-        else packed_panel(matrix, panel, x, rows, y, 8);
+    for (MY_PART(nth, panels - apart * STREAMS))
+        if (matrix->bits == 4) packed_panel(matrix, apart * STREAMS + nth, x, rows, y, 4);
+        else packed_panel(matrix, apart * STREAMS + nth, x, rows, y, 8);
 }

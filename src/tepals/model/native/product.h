@@ -12,9 +12,9 @@ typedef struct {
 // Makes the rows ready for any matrix that has the inputs and the bits of this one.
 static void prepare(const Matrix *matrix, Rows x, long count) {
     if (matrix->bits == 16) return;
-#pragma omp for
-    for (long row = 0; row < count; row++)
+    for (MY_PART(row, count))
         quantize_row(x.values + row * matrix->inputs, matrix->inputs, x.groups + row * PARTS(matrix->inputs, GROUP));
+    wait_for_team();
 }
 
 // Multiplies the prepared rows `first:end`. The threads do not wait for each other afterwards.
@@ -27,5 +27,5 @@ static void multiply_some(const Matrix *matrix, Rows x, long first, long end, fl
 static void multiply(const Matrix *matrix, Rows x, long count, float *y) {
     prepare(matrix, x, count);
     multiply_some(matrix, x, 0, count, y);
-#pragma omp barrier
+    wait_for_team();
 }

@@ -97,8 +97,7 @@ static void pack_group(const Matrix *matrix, const float *rows, long first_outpu
 // Lays out `weights`, which are [outputs, inputs].
 static void pack_groups(const Matrix *matrix, const float *weights) {
     const long groups = PARTS(matrix->inputs, GROUP);
-#pragma omp for
-    for (long nth = 0; nth < PARTS(matrix->outputs, PANEL) * groups; nth++) {
+    for (MY_PART(nth, PARTS(matrix->outputs, PANEL) * groups)) {
         Bits *group = (Bits *)matrix->panels + nth * group_vectors(matrix->bits);
         pack_group(matrix, weights, nth / groups * PANEL, nth % groups * GROUP, group);
     }
@@ -107,8 +106,7 @@ static void pack_groups(const Matrix *matrix, const float *weights) {
 // Writes the weights as floats, transposed: [inputs, outputs], with the outputs rounded up to whole panels.
 static void unpack_groups(const Matrix *matrix, float *weights) {
     const long bits = matrix->bits, groups = PARTS(matrix->inputs, GROUP), panels = PARTS(matrix->outputs, PANEL);
-#pragma omp for
-    for (long nth = 0; nth < panels * groups; nth++) {
+    for (MY_PART(nth, panels * groups)) {
         const Bits *group = matrix->panels + nth * group_vectors(bits);
         const long first = nth % groups * GROUP;
         for (int half = 0; half < 2; half++) {
