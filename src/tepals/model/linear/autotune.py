@@ -76,12 +76,17 @@ def install(module: nn.Module, make: Callable[[torch.Tensor, torch.Tensor | None
             if name in vars(parent):  # tensor_parallel's wrapper keeps a second reference
                 vars(parent)[name] = layer
         used[kernel.name] += 1
+        _trim_heap()  # each new layer lands in the space that packing freed, which the next matrix then cannot reuse
     return used
 
 
 def release_memory() -> None:
     """Hands what loading freed back to the system. glibc would keep it."""
     gc.collect()
+    _trim_heap()
+
+
+def _trim_heap() -> None:
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
