@@ -16,6 +16,7 @@ from tepals.client.session.step_inputs import gather_inputs
 from tepals.client.training.prompt_tuning import TunedPrompt
 from tepals.client.training.trainable import Trainable
 from tepals.core.errors import InvalidRequestError
+from tepals.model.families.block_spec import has_block_spec
 from tepals.model.families.introspect import CountingCache, Labels, Layer, parent_of, remote_layer_stubs, with_layers
 from tepals.model.families.traits import traits_of
 from tepals.model.states.inputs import check_positions
@@ -144,8 +145,9 @@ class RemoteDecoder(Trainable):
     def embed_tokens_at(self, tokens: Sequence[int], position: int) -> torch.Tensor:
         """What the first block would be fed. The stock forward runs that far, with whatever it does on the way."""
         ids = torch.tensor([tokens], device=self.base_model.device)
-        if traits_of(self.config).embeds_plainly:
-            return torch.as_tensor(self.base_model.embed_tokens(ids))
+        if has_block_spec(self.config):  # these only look a token up, and granite then scales it
+            rows = torch.as_tensor(self.get_input_embeddings()(ids))
+            return rows * scale if (scale := getattr(self.config, "embedding_multiplier", None)) else rows
 
         def stop(hidden: torch.Tensor) -> NoReturn:
             raise _ReachedError(hidden)

@@ -8,12 +8,12 @@
 #define TILE_ROWS 6
 #define STRIDE 4  // inputs in one turn of the innermost loop
 
-INLINE void add_input(Floats sums[][STREAMS][2], const Bits *weights, const float *x, long inputs, int rows,
-                      int panels) {
+INLINE void add_input(Floats sums[][STREAMS][2], const Bits *weights, const float *x, long inputs, long apart,
+                      int rows, int panels) {
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int p = 0; p < panels; p++) {
-            sums[r][p][0] = multiply_add(sums[r][p][0], splat(x[r * inputs]), low_half(weights[p * inputs]));
-            sums[r][p][1] = multiply_add(sums[r][p][1], splat(x[r * inputs]), high_half(weights[p * inputs]));
+            sums[r][p][0] = multiply_add(sums[r][p][0], splat(x[r * inputs]), low_half(weights[p * apart * inputs]));
+            sums[r][p][1] = multiply_add(sums[r][p][1], splat(x[r * inputs]), high_half(weights[p * apart * inputs]));
         }
 }
 
@@ -21,7 +21,8 @@ INLINE void add_input(Floats sums[][STREAMS][2], const Bits *weights, const floa
 // as each sum waits for the one before.
 INLINE int is_lone_stream(int rows) { return rows <= 2 && sizeof(Bits) == LINE; }
 
-INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int rows, int panels) {
+// Multiplies by `panels` panels that lie `apart` panels from each other.
+INLINE void tile(const Matrix *matrix, long first, long apart, const float *x, float *y, int rows, int panels) {
     // Vectors by which it fetches ahead. With rows to compute there is time to fetch the next panels.
     const long inputs = matrix->inputs, ahead = is_lone_stream(rows) ? 128 : rows == 1 ? 32 : STREAMS * inputs;
     const Bits *weights = matrix->panels + first * inputs;
@@ -32,29 +33,33 @@ INLINE void tile(const Matrix *matrix, long first, const float *x, float *y, int
     for (; k + STRIDE <= inputs; k += STRIDE) {
         UNROLLED for (int p = 0; p < panels; p++)
             UNROLLED for (int line = 0; line < STRIDE * (int)sizeof(Bits); line += LINE)
-                __builtin_prefetch((const char *)(weights + p * inputs + k + ahead) + line);
+                __builtin_prefetch((const char *)(weights + p * apart * inputs + k + ahead) + line);
         UNROLLED for (int step = 0; step < STRIDE; step++)
-            add_input(sums, weights + k + step, x + k + step, inputs, rows, panels);
+            add_input(sums, weights + k + step, x + k + step, inputs, apart, rows, panels);
     }
-    for (; k < inputs; k++) add_input(sums, weights + k, x + k, inputs, rows, panels);
-    Floats done[2 * TILE_ROWS * STREAMS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int p = 0; p < 2 * panels; p++) done[2 * r * panels + p] = sums[r][p / 2][p % 2];
-    finish(matrix, (float *)done, rows, panels * PANEL, first * PANEL, y);
+    for (; k < inputs; k++) add_input(sums, weights + k, x + k, inputs, apart, rows, panels);
+    UNROLLED for (int p = 0; p < panels; p++) {
+        Floats done[2 * TILE_ROWS];
+        UNROLLED for (int i = 0; i < 2 * rows; i++) done[i] = sums[i / 2][p][i % 2];
+        finish(matrix, (float *)done, rows, PANEL, (first + p * apart) * PANEL, y);
+    }
 }
 
 // As many panels at once as leave every sum in a register.
 INLINE void tiles(const Matrix *matrix, long panel, long end, const float *x, float *y, int rows) {
     const int room = is_lone_stream(rows) ? 1 : (REGISTERS - 4) / (2 * rows + (rows > 1));
     const int panels = room >= STREAMS ? STREAMS : room >= 2 ? 2 : 1;
-    for (; panel + panels <= end; panel += panels) tile(matrix, panel, x, y, rows, panels);
-    for (; panel < end; panel++) tile(matrix, panel, x, y, rows, 1);
+    for (; panel + panels <= end; panel += panels) tile(matrix, panel, 1, x, y, rows, panels);
+    for (; panel < end; panel++) tile(matrix, panel, 1, x, y, rows, 1);
 }
 
+// As in packed.h, a lone row reads in a few long streams, if its vectors are too narrow for one.
 static void bfloat16_product(const Matrix *matrix, const float *x, long rows, float *y) {
     const long panels = PARTS(matrix->outputs, PANEL), parts = PARTS(rows, TILE_ROWS);
-    for (MY_PART(nth, PARTS(panels, STREAMS))) {
-        for (long part = 0, first = nth * STREAMS, end = MIN(first + STREAMS, panels); part < parts; part++) {
+    const long apart = rows == 1 && !is_lone_stream(1) ? panels / STREAMS : 0;
+    for (MY_PART(panel, apart)) tile(matrix, panel, apart, x, y, 1, STREAMS);
+    for (MY_PART(nth, PARTS(panels, STREAMS) - apart)) {
+        for (long part = 0, first = (apart + nth) * STREAMS, end = MIN(first + STREAMS, panels); part < parts; part++) {
             const long row = rows * part / parts;
             const float *from = x + row * matrix->inputs;
             float *to = y + row * matrix->outputs;

@@ -37,6 +37,7 @@ static void *take_part(void *shared) {
 int omp_get_num_threads(void);
 
 static void wait_for_team(void) {
+    if (me.size == 1) return;
 #pragma omp barrier
 }
 
