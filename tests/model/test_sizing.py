@@ -82,6 +82,25 @@ def test_a_12_gb_card_holds_12_blocks_of_llama_70b_and_20_without_training():
     assert min(training.cache_tokens, declining.cache_tokens) >= 16384
 
 
+def plan_in_4_bits_on_a_cpu(shape, room, monkeypatch):
+    monkeypatch.setattr("tepals.server.plan.room_on", lambda *_: room)
+    with cards.checkpoint_of(shape) as checkpoint:
+        return make_plan(checkpoint, ServerConfig(device="cpu", quant_type="nf4")).settings
+
+
+def test_granite_fits_a_cpu_server_of_2_gib_in_4_bits(monkeypatch):
+    widths = {"hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 8}
+    counts = {"num_hidden_layers": 24, "num_local_experts": 32, "num_experts_per_tok": 8}
+    granite = {"model_type": "granitemoe", "dtype": "bfloat16", "max_position_embeddings": 131072} | widths | counts
+    room = (2048 - 480) * MIB  # the process and its daemon take the rest
+    assert len(plan_in_4_bits_on_a_cpu(granite, room, monkeypatch).blocks) >= 20
+
+
+def test_a_cpu_holds_packed_blocks_that_would_not_fit_there_unpacked(monkeypatch):
+    """A block of Qwen3-235B is 9.3 GiB in float32."""
+    assert len(plan_in_4_bits_on_a_cpu(cards.SHAPES["Qwen3-235B-A22B"], 8192 * MIB, monkeypatch).blocks) >= 4
+
+
 def test_a_quantised_checkpoint_that_names_no_dtype_is_served_in_16_bits():
     with cards.checkpoint_of(cards.SHAPES["gpt-oss-120b"]) as checkpoint:
         assert resolve_dtype("auto", checkpoint.config()) == torch.bfloat16
