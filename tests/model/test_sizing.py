@@ -101,6 +101,11 @@ def test_a_cpu_holds_packed_blocks_that_would_not_fit_there_unpacked(monkeypatch
     assert len(plan_in_4_bits_on_a_cpu(cards.SHAPES["Qwen3-235B-A22B"], 8192 * MIB, monkeypatch).blocks) >= 4
 
 
+def test_experts_that_cannot_be_quantised_are_named(monkeypatch, caplog):
+    plan_in_4_bits_on_a_cpu({"model_type": "jetmoe", "dtype": "bfloat16"}, 8192 * MIB, monkeypatch)
+    assert "Only 2% of a block is quantised" in caplog.text
+
+
 def test_a_quantised_checkpoint_that_names_no_dtype_is_served_in_16_bits():
     with cards.checkpoint_of(cards.SHAPES["gpt-oss-120b"]) as checkpoint:
         assert resolve_dtype("auto", checkpoint.config()) == torch.bfloat16

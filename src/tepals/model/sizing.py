@@ -166,6 +166,7 @@ class BlockSize:
     scores: int = 0  # of a pass's attention, at any length
     training: TrainingSize | None = None  # a training pass may be under way meanwhile, unless they are declined
     window: int = 0
+    quantizable: float = 1.0  # of the weights, those that lie in matrices which our kernels take
     full_fraction: float = 1.0  # of the blocks, those that keep every token
 
     @classmethod
@@ -199,6 +200,7 @@ class BlockSize:
             scores=shards * _score_bytes(config),
             training=TrainingSize.of(setup) if trains else None,
             window=window,
+            quantizable=matrices / weights,
             full_fraction=1 - len(sliding) / config.num_hidden_layers,
         )
 

@@ -29,6 +29,8 @@ from tepals.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)
 
+_NEARLY_ALL = 0.9
+
 _MOST_CACHE_TOKENS = 1 << 17
 
 
@@ -78,6 +80,11 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
         elif is_quicker and size.peak(count or 1, config.attn_cache_tokens or LEAST_CACHE_TOKENS) <= free:
             setup, room = exact, free
     settings, size = setup.settings, size_of(setup)
+    if config.quant_type != "none" and size.quantizable < _NEARLY_ALL:
+        logger.warning(
+            "Only %.0f%% of a block is quantised: the rest is in layers that stay in %s, and is counted so",
+            *(100 * size.quantizable, settings.dtype),
+        )
     if room is not None:
         # Blocks give way only to the cache that one session can use. What they then leave goes to the cache too.
         usual = max(LEAST_CACHE_TOKENS, min(USUAL_CACHE_TOKENS, model.max_position_embeddings))

@@ -19,8 +19,8 @@ import tepals
 from tepals.client.hf.build import load_shell
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.families.introspect import language_model_class
-from tepals.model.linear import autotune, embedding, head
-from tepals.model.linear.kernels import Native, Packed16
+from tepals.model.linear import autotune, head, table
+from tepals.model.linear.kernels import KernelLinear, Native, Packed16
 from tests.models import HIDDEN, VOCAB, assert_close, llama_config, local_model, save_random, states, tokens
 
 WORDS = VOCAB + 45  # no multiple of a slice
@@ -39,7 +39,7 @@ CONFIGS = {
 def _small_slices(monkeypatch):
     monkeypatch.setattr(head, "_SLICE_WEIGHTS", 128 * HIDDEN)
     monkeypatch.setattr(head, "_TILE_WEIGHTS", 50 * HIDDEN)
-    monkeypatch.setattr(embedding, "_CHUNK_WEIGHTS", 100 * HIDDEN)
+    monkeypatch.setattr(table, "_CHUNK_WEIGHTS", 100 * HIDDEN)
     monkeypatch.setattr(autotune, "_SAMPLE_MATRICES", 1)
 
 
@@ -102,8 +102,10 @@ def test_no_table_is_ever_whole_in_float32(tmp_path, monkeypatch, kind, missing)
         ours = shell(source)
         ours.lm_head(ours.get_input_embeddings()(tokens(1, 3)))
     assert 0 < sizes.largest < 4 * WORDS * HIDDEN / 2
-    assert sum(each.numel() for each in [*ours.parameters(), *ours.buffers()]) < 4 * HIDDEN
-    assert {type(each.kernel) for each in ours.lm_head.slices} <= {Native, Packed16, head.Widened} - {*missing}
+    held = [each for each in [*ours.parameters(), *ours.buffers()] if not isinstance(each, table.UnreadParameter)]
+    assert sum(each.numel() for each in held) < 4 * HIDDEN
+    kernels = {type(each.kernel) for each in ours.lm_head.modules() if isinstance(each, KernelLinear)}
+    assert set() < kernels <= {Native, Packed16, head.Widened} - {*missing}
     assert_same_tables(ours, local_model(source))
 
 
@@ -127,6 +129,47 @@ def test_embeddings_load_when_they_are_edited_trained_or_given_a_state(untied):
     assert edited(torch.tensor(5)).tolist() == given(torch.tensor(5)).tolist() == [1] * HIDDEN
     trained.requires_grad_()(torch.tensor([5])).sum().backward()
     assert dict(trained.named_parameters())["weight"].grad.sum(1).nonzero().tolist() == [[5]]
+
+
+def unfreeze_each(model):
+    for parameter in model.parameters():
+        parameter.requires_grad = True
+
+
+CHANGES = {
+    "requires_grad_": lambda model: model.requires_grad_(),
+    "each parameter": unfreeze_each,
+    "the head's weight": lambda model: model.lm_head.weight.requires_grad_(),
+    "a row": lambda model: model.get_input_embeddings().weight.data[7].fill_(1),
+    "a state": lambda model: model.load_state_dict({"lm_head.weight": states(1, WORDS)[0]}, strict=False),
+    "a size": lambda model: model.resize_token_embeddings(WORDS + 3, mean_resizing=False),
+    "tie_weights": lambda model: model.tie_weights(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tied_table_can_be_changed_and_trained_as_a_local_one(tmp_path, change):
+    source, ids, results = save_random(tmp_path, copy.deepcopy(CONFIGS["scaled"])), torch.tensor([3, 7]), []
+    for model in (shell(source), local_model(source).requires_grad_(False)):
+        CHANGES[change](model)
+        embeddings = model.get_input_embeddings()
+        if (logits := model.lm_head(embeddings(ids))[:, :WORDS]).requires_grad:
+            logits.logsumexp(1).sum().backward()
+            torch.optim.SGD([embeddings.weight], 0.1).step()
+        assert model.lm_head.weight is embeddings.weight
+        results.append((model.lm_head(embeddings(ids))[:, :WORDS], model.state_dict()["lm_head.weight"][:WORDS]))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+
+
+def test_embeddings_stay_unread_while_nobody_needs_their_values(tmp_path):
+    ours = shell(save_random(tmp_path, copy.deepcopy(CONFIGS["tied"])))
+    ours = copy.deepcopy(ours).requires_grad_(False).to("cpu", torch.float64)
+    ours.zero_grad()
+    ours.tie_weights()
+    assert ours.num_parameters() == WORDS * HIDDEN + HIDDEN
+    assert ours.get_input_embeddings()(tokens(1, 2)).dtype == ours.dtype == torch.float64
+    assert isinstance(ours.lm_head.weight, table.UnreadParameter)
+    assert ours.lm_head.weight is ours.get_input_embeddings().weight
 
 
 def test_a_table_that_transformers_converts_is_read_whole(untied, monkeypatch):

@@ -155,6 +155,17 @@ def test_a_family_with_no_block_of_ours_still_has_its_experts_on_kernels(mode, m
     assert ((in_steps(span, hidden) - expected).norm(dim=2) / expected.norm(dim=2)).median() < most
 
 
+@pytest.mark.parametrize(("mode", "most"), [("none", 1e-4), ("int8", 0.03)])
+def test_llama_4s_experts_are_on_kernels_too(mode, most, tmp_path):
+    model, hidden = tiny_model("llama4_text", tmp_path), states(1, 12).requires_grad_()
+    span, results = load(str(tmp_path), quant_type=mode), []
+    assert not any(parameter.ndim == 3 for parameter in span.stack.parameters())
+    for output in (span.run_uncached(Inputs(hidden), None, BLOCKS), through_blocks(model, hidden)):
+        results.append((output, *torch.autograd.grad(output, hidden, states(1, 12, seed=1))))
+    for found, expected in zip(*results, strict=True):
+        assert ((found - expected).norm(dim=2) / expected.norm(dim=2)).median() < most
+
+
 def test_a_layout_that_is_wrong_only_far_into_a_text_is_not_trusted(tmp_path, monkeypatch, caplog):
     def uncapped(layer, rotary):
         return replace(describe(layer, rotary), softcap=None)

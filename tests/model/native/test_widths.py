@@ -41,10 +41,15 @@ def test_avx512_compiles_to_vnni(tmp_path):
     assert "vpdpbusd" in subprocess.check_output(["objdump", "--disassemble", program], text=True)
 
 
-def test_a_library_that_computes_wrongly_is_not_used(restart, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [("total(partial[r][1], 16)", "total(partial[r][1], 15) + 1"), ("MY_PART(panel, apart)", "MY_PART(panel, 0)")],
+    ids=["every row", "a lone row"],
+)
+def test_a_library_that_computes_wrongly_is_not_used(restart, monkeypatch, tmp_path, right, wrong):
     sources = shutil.copytree(build._SOURCES, tmp_path / "sources")
     packed = sources / "packed.h"
-    packed.write_text(packed.read_text().replace("total(partial[r][1], 16)", "total(partial[r][1], 15) + 1"))
+    packed.write_text(packed.read_text().replace(right, wrong))
     monkeypatch.setattr(build, "_SOURCES", sources)
     restart(TEPALS_CACHE=tmp_path / "cache")
     assert "the 8-bit product" in bindings.why_unavailable()

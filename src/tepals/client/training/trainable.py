@@ -52,7 +52,8 @@ class Trainable:
         if is_main_process:
             save(self, tensors, Path(save_directory).expanduser())
             # So that Trainer, when it resumes, does not warn that the frozen tensors are missing.
-            self._keys_to_ignore_on_save = [name for name in self._module().state_dict() if name not in tensors]
+            names = self._module().state_dict(keep_vars=True)
+            self._keys_to_ignore_on_save = [name for name in names if name not in tensors]
 
     def trained(self) -> dict[str, torch.Tensor]:
         """The parameters to save: those that are trainable, and any that the base checkpoint lacks."""

@@ -92,9 +92,6 @@ class StoredMatrix:
         numbers = torch.frombuffer(data, dtype=self.dtype) if data else torch.empty(0, dtype=self.dtype, device="cpu")
         return numbers.view(len(starts) * length, *self.shape[1:])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles as a tensor, since the file may not be there for the reader."""
         return self[:].__reduce_ex__(protocol)

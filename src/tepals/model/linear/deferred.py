@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from tepals.model.linear.embedding import Table, read_whole, row_chunks
+from tepals.model.linear.table import Table, read_whole, row_chunks
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class DeferredLinear(nn.Module):
     def table(self) -> Table:
         """The matrix as [outputs, inputs]. Only one that is stored transposed has to be read whole."""
         joined = JoinedRows(self.parts, self.dtype)
-        return self._whole(joined).t() if self.is_transposed else joined
+        return read_whole(joined, self.dtype, joined.device).t() if self.is_transposed else joined
 
     @property
     def weight(self) -> torch.Tensor:
-        return self._whole(self.table())
+        return read_whole(self.table(), self.dtype, JoinedRows.device)
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         table = self.table()
@@ -59,6 +59,3 @@ class DeferredLinear(nn.Module):
         for rows in row_chunks(table):  # a list of small results would keep the allocator from reusing the tiles
             product[..., rows] = nn.functional.linear(states, table[rows])
         return product if self.bias is None else product + self.bias
-
-    def _whole(self, table: Table) -> torch.Tensor:
-        return read_whole(table, torch.empty(0, dtype=self.dtype, device="cpu"))

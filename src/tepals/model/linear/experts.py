@@ -1,6 +1,7 @@
 """Experts as linear layers. transformers keeps a block's in two tensors of three dimensions, which no kernel takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ _MATRICES = ("gate_up_proj", "down_proj")
 class SplitExperts(nn.Module):
     """Has the forward of transformers' experts. It reads only those that are chosen, each once for all its tokens."""
 
-    def __init__(self, stock: Any) -> None:
-        """Takes the weights out of `stock`, with no copy, and keeps it only for its activation."""
+    def __init__(self, stock: Any, activate: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Takes the weights out of `stock`, with no copy."""
         super().__init__()
         self.gate_up, self.down = (nn.ModuleList(_take_matrices(stock, name)) for name in _MATRICES)
-        self._activate = stock._apply_gate
+        self._activate = activate
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`chosen` and `weights` are [tokens, top k]."""
@@ -30,12 +31,34 @@ class SplitExperts(nn.Module):
         return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
 
 
+class Llama4Experts(SplitExperts):
+    """Llama 4 gives every expert every token, scaled by its weight. So the tokens that did not choose it are zeros."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__(stock, partial(_gated, stock.act_fn))
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        (rows,) = hidden.any(1).nonzero(as_tuple=True)
+        if not len(rows):
+            return hidden
+        chosen = (rows // (len(hidden) // len(self.down)))[:, None]
+        return hidden.index_copy(0, rows, super().forward(hidden[rows], chosen, torch.ones_like(chosen)))
+
+
+def _gated(activation: Callable[[torch.Tensor], torch.Tensor], both: torch.Tensor) -> torch.Tensor:
+    gate, up = both.chunk(2, -1)
+    return activation(gate) * up
+
+
 def split_experts(module: nn.Module) -> None:
     """Splits all the experts inside `module` that are gated MLPs, kept in transformers' usual way."""
     for parent in list(module.modules()):
         for name, child in parent.named_children():
             if _is_splittable(child):
-                parent.add_module(name, SplitExperts(child))
+                stock: Any = child
+                parent.add_module(
+                    name, Llama4Experts(stock) if _is_llama4(stock) else SplitExperts(stock, stock._apply_gate)
+                )
 
 
 def expert_weights(module: nn.Module) -> int:
@@ -52,13 +75,18 @@ def expert_stacks(module: nn.Module) -> list[torch.Tensor]:
     return [getattr(part, name) for part in module.modules() if _is_splittable(part) for name in _MATRICES]
 
 
+def _is_llama4(part: nn.Module) -> bool:
+    return type(part).__name__ == "Llama4TextExperts"
+
+
 def _is_splittable(part: Any) -> bool:
-    if not getattr(part, "has_gate", False) or getattr(part, "has_post_expert_norm", True):
+    is_usual = getattr(part, "has_gate", False) and not getattr(part, "has_post_expert_norm", True)
+    if not (is_usual or _is_llama4(part)):
         return False
     return {name.removesuffix("_bias") for name, _ in part.named_parameters()} == set(_MATRICES)
 
 
 def _take_matrices(stock: Any, name: str) -> Iterator[nn.Linear]:
     weights, biases = stock._parameters.pop(name).detach(), stock._parameters.pop(f"{name}_bias", None)
-    for expert, weight in enumerate(weights.mT if stock.is_transposed else weights):
+    for expert, weight in enumerate(weights.mT if _is_llama4(stock) or stock.is_transposed else weights):
         yield frozen_linear(weight, None if biases is None else biases[expert])

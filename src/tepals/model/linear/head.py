@@ -1,8 +1,9 @@
 """Keeps a client's two tables small: the LM head on a tuned kernel, as it is stored, and the embeddings on disk."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -10,8 +11,9 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from tepals.model.linear.autotune import HEAD_WORKLOAD, tune
-from tepals.model.linear.embedding import StoredEmbedding, Table, read_whole, row_chunks
+from tepals.model.linear.embedding import StoredEmbedding
 from tepals.model.linear.kernels import KERNELS, Kernel, KernelLinear, Native, Packed16, frozen_linear
+from tepals.model.linear.table import HoldsUnread, Table, UnreadParameter, read_whole, row_chunks
 
 _SLICE_WEIGHTS = 16 << 20  # few enough to convert at once, and enough to make the cost of a call negligible
 _SLICE_ALIGNMENT = 128  # rows; a multiple of every kernel's tile
@@ -66,43 +68,64 @@ class SlicedLinear(nn.Module):
         return f"SlicedLinear(out_features={self.out_features}, slices={len(self.slices)}, first={self.slices[0]})"
 
 
+class TiedHead(HoldsUnread, nn.Linear):
+    """Has the embeddings' weight. It runs on a tuned copy while that is unread, and so cannot have been changed."""
+
+    def __init__(self, stock: nn.Linear, weight: UnreadParameter, tuned: nn.Module) -> None:
+        vars(self).update(vars(stock))
+        self.weight = weight
+        self.tuned: nn.Module | None = tuned
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.weight, UnreadParameter) and (tuned := self.tuned) is not None:
+            product: torch.Tensor = tuned.forward(states)
+            return product if self.bias is None else product + self.bias
+        self.tuned = None
+        return super().forward(states)
+
+
 def install_tables(model: PreTrainedModel, unread: Mapping[torch.Tensor, Table], fingerprint: str) -> None:
     """Tunes the head, and leaves the embeddings on disk. `unread` has the values of placeholder parameters."""
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     weight: Any = getattr(embeddings, "weight", None)
     is_tied = head.weight is weight
-    # transformers reads a model's device and dtype from its parameters, so one must remain.
-    has_others = any(each is not weight and each is not head.weight for each in model.parameters())
-    stays_on_disk = isinstance(embeddings, nn.Embedding) and weight in unread and has_others
+    on_disk = None
+    if isinstance(embeddings, nn.Embedding) and weight in unread:
+        on_disk = UnreadParameter.of(unread[weight], weight)
     if type(head) is nn.Linear:
         table = unread.get(head.weight, head.weight.detach())
         narrows = head.weight.dtype == torch.float32 and _fits_16_bits(table)
-        if is_tied and not (narrows and stays_on_disk):
-            stays_on_disk = False  # one ordinary table is as small as it gets
+        tuned = partial(_tuned, table, head.weight.dtype, fingerprint, NARROW_KERNELS if narrows else KERNELS)
+        if not is_tied:
+            model.set_output_embeddings(tuned(head.bias))
+        elif narrows and on_disk is not None:
+            model.set_output_embeddings(TiedHead(head, on_disk, tuned(None)))
         else:
-            slices = list(_tuned_slices(head, table, fingerprint, NARROW_KERNELS if narrows else KERNELS))
-            model.set_output_embeddings(SlicedLinear(slices) if len(slices) > 1 else slices[0])
-    if stays_on_disk:
-        model.set_input_embeddings(StoredEmbedding(embeddings, unread[weight]))  # type: ignore[arg-type]
+            on_disk = None  # one ordinary table is as small as it gets
+    elif is_tied:
+        on_disk = None
+    if on_disk is not None:
+        model.set_input_embeddings(StoredEmbedding(cast(nn.Embedding, embeddings), on_disk))
     for parameter in model.parameters():
         if parameter in unread:
-            parameter.data = read_whole(unread[parameter], parameter)
+            parameter.data = read_whole(unread[parameter], parameter.dtype, parameter.device)
 
 
-def _tuned_slices(
-    head: nn.Linear, table: Table, fingerprint: str, rivals: Sequence[type[Kernel]]
-) -> Iterator[KernelLinear]:
-    """The head's slices. The first takes the remainder, so that the kernels race before much memory is in use."""
+def _tuned(
+    table: Table, dtype: torch.dtype, fingerprint: str, rivals: Sequence[type[Kernel]], bias: torch.Tensor | None
+) -> nn.Module:
+    """The head, in slices. The first takes the remainder, so that the kernels race before much memory is in use."""
     outputs, inputs = table.shape
     step = max(1, _SLICE_WEIGHTS // inputs // _SLICE_ALIGNMENT) * _SLICE_ALIGNMENT
+    slices = []
     for start, end in itertools.pairwise([0, *range(outputs % step + step, outputs, step), outputs]):
-        bias = None if head.bias is None else head.bias[start:end]
-        holder = nn.Sequential(plain := frozen_linear(table[start:end].to(head.weight.dtype), bias))
+        holder = nn.Sequential(frozen_linear(table[start:end].to(dtype), None if bias is None else bias[start:end]))
         tune(holder, fingerprint, HEAD_WORKLOAD, rivals)
-        if isinstance(tuned := holder[0], KernelLinear):
-            yield tuned
-        else:
-            yield KernelLinear(Kernel(plain.weight.detach(), plain.bias), end - start, inputs)
+        layer: Any = holder[0]
+        if not isinstance(layer, KernelLinear):
+            layer = KernelLinear(Kernel(layer.weight.detach(), layer.bias), end - start, inputs)
+        slices.append(layer)
+    return SlicedLinear(slices) if len(slices) > 1 else slices[0]
 
 
 def _fits_16_bits(table: Table) -> bool:

@@ -14,17 +14,22 @@ static float *noise(long count, uint32_t seed) {
 
 // Whether a product has no more error than its width explains. The inputs of a group are exact in 8 bits.
 static int check_product(long bits, float allowed) {
-    enum { OUTPUTS = 2 * PANEL + 3, INPUTS = 2 * GROUP + 5, ROWS = 9 };
+    enum { PANELS = 2 * STREAMS + 2, OUTPUTS = (PANELS - 1) * PANEL + 3, INPUTS = 2 * GROUP + 5, ROWS = 9 };
     float *weights = noise(OUTPUTS * INPUTS, 1), *x = noise(ROWS * INPUTS, 2), *bias = noise(OUTPUTS, 3);
-    float unpacked[INPUTS][3 * PANEL], y[ROWS][OUTPUTS];
+    float unpacked[INPUTS][PANELS * PANEL], y[ROWS][OUTPUTS];
     Activations groups[ROWS * 3];
-    Bits panels[3 * INPUTS];
+    Bits panels[PANELS * INPUTS];
     for (long i = 0; i < ROWS * INPUTS; i++) x[i] = i % INPUTS % GROUP ? MAX(x[i], -127 / 128.0f) : 127 / 128.0f;
     const Matrix matrix = {panels, bias, OUTPUTS, INPUTS, bits};
     if (bits == 16) pack_bfloat16(&matrix, (const uint32_t *)weights);
     else pack_groups(&matrix, weights), unpack_groups(&matrix, unpacked[0]);
     multiply(&matrix, (Rows){x, groups}, ROWS, y[0]);
     int is_right = 1;
+    for (long rows = 1; rows < ROWS; rows++) {  // each count has tiles of its own, which must give the same bits
+        float fewer[ROWS][OUTPUTS] = {{0}};
+        multiply(&matrix, (Rows){x, groups}, rows, fewer[0]);
+        is_right &= !memcmp(fewer, y, rows * sizeof y[0]);
+    }
     for (long at = 0; at < ROWS * OUTPUTS; at++) {
         const long row = at / OUTPUTS, output = at % OUTPUTS;
         double sum = bias[output];
