@@ -96,9 +96,10 @@ def test_granite_fits_a_cpu_server_of_2_gib_in_4_bits(monkeypatch):
     assert len(plan_in_4_bits_on_a_cpu(granite, room, monkeypatch).blocks) >= 20
 
 
-def test_a_cpu_holds_packed_blocks_that_would_not_fit_there_unpacked(monkeypatch):
-    """A block of Qwen3-235B is 9.3 GiB in float32."""
-    assert len(plan_in_4_bits_on_a_cpu(cards.SHAPES["Qwen3-235B-A22B"], 8192 * MIB, monkeypatch).blocks) >= 4
+@pytest.mark.parametrize(("name", "blocks"), [("Qwen3-235B-A22B", 4), ("gpt-oss-120b", 3)])
+def test_a_cpu_holds_packed_blocks_that_would_not_fit_there_unpacked(monkeypatch, name, blocks):
+    """In float32 a block is 9 or 12 GiB."""
+    assert len(plan_in_4_bits_on_a_cpu(cards.SHAPES[name], 8192 * MIB, monkeypatch).blocks) >= blocks
 
 
 def test_experts_that_cannot_be_quantised_are_named(monkeypatch, caplog):

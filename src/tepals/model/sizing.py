@@ -240,8 +240,8 @@ class BlockSize:
 
 
 def packs_as_it_reads(setup: Setup) -> bool:
-    """Whether each matrix goes from its file straight into a packed format, a tile at a time."""
-    return packs_natively(setup) and method_of(setup.config) is None and len(setup.settings.devices) == 1
+    """Whether each matrix goes from its file straight into a packed format."""
+    return packs_natively(setup) and not stays_quantized(setup.config) and len(setup.settings.devices) == 1
 
 
 def quantizes_experts_on_arrival(setup: Setup) -> bool:
@@ -261,9 +261,12 @@ def _load_bytes(setup: Setup, layer: nn.Module, weight_bytes: float) -> tuple[in
     if packs_as_it_reads(setup):
         experts = expert_matrices(layer)
         others = weights - itemsize * sum(_matrix_sizes(layer) + experts)
-        return 3 * others, _READING_BYTES + itemsize * max(experts, default=0)  # a transposed expert is read whole
+        if method_of(setup.config) is None:
+            return 3 * others, _READING_BYTES + 4 * max(experts, default=0)  # a transposed expert is read whole
+        # A matrix that was published quantised is expanded whole, beside those that it is stacked with.
+        return 3 * others, _READING_BYTES + 20 * max(_matrix_sizes(layer) + experts, default=0)
     if packs_natively(setup):
-        return 3 * weights, 0  # the file, the block in its dtype, and its matrices as they are stacked
+        return 3 * weights, 0  # the file, the block in its dtype, and its matrices as they are copied
     if not _has_own_memory(setup):
         # The file and a kernel's layout. Quantising makes scaled copies too. The first device takes the whole block.
         devices = len(set(settings.devices))

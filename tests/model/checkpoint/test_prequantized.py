@@ -9,12 +9,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GptOssConfig
 
 from tepals.core.errors import CheckpointError
+from tepals.model import loading
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.prequantized import expand_float8
 from tepals.model.linear.quantized import bitsandbytes
 from tepals.model.settings import Setup
 from tepals.model.sizing import BlockSize
-from tests.models import assert_close, llama_config, save_random, tokens
+from tests.models import assert_close, llama_config, save_random, states, tokens
+from tests.spans import load, step
 from tests.training import assert_near, gradients
 
 pytestmark = pytest.mark.slow
@@ -96,6 +98,25 @@ def test_a_quantised_checkpoint_gives_what_transformers_makes_of_it(swarm, tmp_p
     assert_close(remote(tokens(1, 20)).logits, local(tokens(1, 20)).logits)
     assert_near(gradients(remote, tokens(1, 20))["inputs"], expected)
     assert not any("WARNING" in server.log for server in servers)
+
+
+@pytest.mark.parametrize("make", [fp8, mxfp4])
+def test_published_matrices_are_packed_one_at_a_time_into_the_same_blocks(tmp_path, monkeypatch, make):
+    source, hidden = make(tmp_path), states(1, 20)
+    with monkeypatch.context() as patched:
+        patched.setattr(loading, "packs_as_it_reads", lambda _: False)
+        expected = step(load(source, quant_type="int8"), hidden, 0)
+    read = Checkpoint.tensors
+
+    def without_matrices(checkpoint, wanted):
+        tensors = read(checkpoint, wanted)
+        assert all(each.itemsize > 1 for each in tensors.values())
+        return tensors
+
+    monkeypatch.setattr(Checkpoint, "tensors", without_matrices)
+    span = load(source, quant_type="int8")
+    assert span.path == "fused layers on native8 kernels, with a native step"
+    assert torch.equal(step(span, hidden, 0), expected)
 
 
 @pytest.mark.parametrize(

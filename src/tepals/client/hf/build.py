@@ -13,7 +13,7 @@ from tepals.client.hf.generation import RemoteGeneration, keeping_the_session
 from tepals.client.session.sequential import RemoteSequential
 from tepals.model.attention.hf_adapter import PACKED_ATTENTION
 from tepals.model.checkpoint.checkpoint import Checkpoint
-from tepals.model.checkpoint.partial_load import load_pruned
+from tepals.model.checkpoint.partial_load import DTYPES, load_pruned
 from tepals.model.families.introspect import find_layers, labels_of, parent_of, remote_layer_stubs
 from tepals.model.families.traits import Family
 from tepals.model.linear.head import install_tables
@@ -25,8 +25,11 @@ def load_shell(stock: Any, checkpoint: Checkpoint, config: PreTrainedConfig, dty
         return _load(stock, checkpoint, config, dtype, {})
     # transformers would convert each table whole. It gets placeholders of one number instead, and where it puts them
     # shows which stored tensor is which parameter, through any renaming or tying.
-    matrices = checkpoint.matrices(checkpoint.of_blocks(_is_clients))
-    stored = {name: each for name, each in matrices.items() if each.shape == (config.vocab_size, config.hidden_size)}
+    tensors, shape = (
+        checkpoint.unread_tensors(checkpoint.of_blocks(_is_clients)),
+        (config.vocab_size, config.hidden_size),
+    )
+    stored = {name: each for name, each in tensors.items() if each.shape == shape and each.dtype in DTYPES.values()}
     placeholders = {name: torch.full((), torch.nan, dtype=dtype).expand(each.shape) for name, each in stored.items()}
     model = _load(stock, checkpoint, config, dtype, placeholders)
     by_address = {placeholders[name].data_ptr(): matrix for name, matrix in stored.items()}

@@ -20,7 +20,7 @@ from tepals.core.errors import CheckpointError
 from tepals.core.sanitize import one_line
 from tepals.model.checkpoint.disk_cache import DiskCache
 from tepals.model.checkpoint.hub import HubRepository, Published, missing_file_error
-from tepals.model.checkpoint.stored import StoredFile, StoredMatrix
+from tepals.model.checkpoint.stored import StoredFile, StoredTensor
 from tepals.model.families.introspect import as_language_model, find_layers, skeleton
 from tepals.model.result_cache import remembered
 
@@ -131,13 +131,13 @@ class Checkpoint:
                     tensors[name] = stored.get_tensor(name).clone()
         return tensors
 
-    def matrices(self, wanted: Callable[[str], bool]) -> dict[str, StoredMatrix]:
-        """Opens, without reading them, the `wanted` matrices and stacks of them that are not quantised."""
-        matrices: dict[str, StoredMatrix] = {}
+    def unread_tensors(self, wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
+        """Opens the `wanted` tensors, without reading them."""
+        tensors: dict[str, StoredTensor] = {}
         for shard in self._shards(wanted):
             with self.reading(shard), self._shard(shard) as path, safe_open(path, framework="pt"):
-                matrices |= {name: each for name, each in StoredFile(path).matrices().items() if wanted(name)}
-        return matrices
+                tensors |= {name: each for name, each in StoredFile(path).tensors().items() if wanted(name)}
+        return tensors
 
     def of_blocks(self, keeps: Callable[[int | None], bool]) -> Callable[[str], bool]:
         """Turns a filter of block numbers into one of tensor names. `keeps` gets None for a tensor outside blocks."""

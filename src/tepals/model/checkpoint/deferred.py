@@ -7,6 +7,7 @@ by stacking experts is loaded as usual. This is the only module that reads that 
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,52 +15,58 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from tepals.model.checkpoint.stored import StoredMatrix
+from tepals.model.checkpoint.weights import StoredWeight
 from tepals.model.linear.autotune import linear_places, matrix_of
-from tepals.model.linear.deferred import DeferredLinear, JoinedRows
+from tepals.model.linear.deferred import DeferredLinear, Reader
 from tepals.model.linear.experts import expert_stacks, split_experts
 
 _STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])  # operations and their axes
 
 
 class DeferredMatrices:
-    def __init__(self, skeleton: Any, stored: Mapping[str, StoredMatrix], dtype: torch.dtype) -> None:
-        """`skeleton` is the whole model on the meta device, and `stored` has the tensors of the blocks to load."""
+    def __init__(self, skeleton: Any, stored: Mapping[str, StoredWeight], dtype: torch.dtype) -> None:
+        """`skeleton` is the whole model on the meta device, and `stored` has the weights of the blocks to load."""
         self.placeholders: dict[str, torch.Tensor] = {}  # by the names that transformers is to get them under
         self.replaced: set[str] = set()  # the stored tensors that they stand for
         self._dtype = dtype
-        self._parts: dict[int, Sequence[StoredMatrix]] = {}  # of each matrix, by the address of its placeholder
+        self._readers: dict[int, Sequence[Reader]] = {}  # of each matrix's parts, by the address of its placeholder
         for target, sources, is_stacked in _sources(skeleton, stored):
-            columns = [[stored[name] for name in names] for names in sources]
+            parts = [[stored[name] for name in names] for names in sources]
+            first = parts[0][0]
             if not is_stacked:
-                ((only,),) = columns
-                self._add(sources[0][0], [[each] for each in only.unbind()], only.shape)
-            elif _are_stackable(columns):
-                experts = list(zip(*columns, strict=True))
-                self._add(target, experts, (len(experts), *JoinedRows(experts[0], dtype).shape))
+                self._add(sources[0][0], [[reader] for reader in first.readers], first.shape)
+            elif _are_stackable(parts):
+                experts = [[weight.readers[0] for weight in expert] for expert in zip(*parts, strict=True)]
+                self._add(target, experts, (len(experts), len(parts) * first.shape[0], first.shape[1]))
             else:
                 continue
-            self.replaced.update(*sources)
+            self.replaced.update(name for part in parts for weight in part for name in weight.tensors)
 
     def install(self, blocks: nn.Module) -> bool:
         """Puts a `DeferredLinear` in the place of each placeholder. False if transformers has copied one."""
         split_experts(blocks)
-        missing = set(self._parts)
+        missing = set(self._readers)
         for parent, name in list(linear_places(blocks)):
             weight, bias = matrix_of(getattr(parent, name))
-            if parts := self._parts.get(weight.data_ptr()):
-                parent.add_module(name, DeferredLinear(parts, bias, self._dtype, is_transposed=weight.stride(0) == 0))
+            if readers := self._readers.get(weight.data_ptr()):
+                readers = [partial(_transposed, readers)] if weight.stride(0) == 0 else readers
+                parent.add_module(name, DeferredLinear(readers, weight.shape, bias, self._dtype))
                 missing.discard(weight.data_ptr())
         return not missing
 
-    def _add(self, name: str, matrices: Sequence[Sequence[StoredMatrix]], shape: Sequence[int]) -> None:
+    def _add(self, name: str, matrices: Sequence[Sequence[Reader]], shape: Sequence[int]) -> None:
         numbers = torch.full((*shape[:-1], 1), torch.nan, dtype=self._dtype)
         self.placeholders[name] = numbers.expand(*shape)
-        for own, parts in zip(numbers.view(len(matrices), -1), matrices, strict=True):
-            self._parts[own.data_ptr()] = parts
+        for own, readers in zip(numbers.view(len(matrices), -1), matrices, strict=True):
+            self._readers[own.data_ptr()] = readers
 
 
-def _sources(skeleton: Any, stored: Mapping[str, StoredMatrix]) -> Iterator[tuple[str, list[list[str]], bool]]:
+def _transposed(readers: Sequence[Reader]) -> torch.Tensor:
+    """A matrix that is stored input by input has to be read whole."""
+    return torch.cat([read()[:] for read in readers]).t()
+
+
+def _sources(skeleton: Any, stored: Mapping[str, StoredWeight]) -> Iterator[tuple[str, list[list[str]], bool]]:
     """Each matrix or stack of experts: its name, its tensors by part and expert, and whether they are to be stacked."""
     rules, state = get_model_conversion_mapping(skeleton), skeleton.state_dict(keep_vars=True)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -82,7 +89,7 @@ def _stacks(rule: Any, names: Mapping[str | None, object]) -> bool:
     return set(rule.source_patterns) == set(names) and len(rule.target_patterns) == 1 and operations in _STACKINGS
 
 
-def _are_stackable(columns: Sequence[Sequence[StoredMatrix]]) -> bool:
+def _are_stackable(parts: Sequence[Sequence[StoredWeight]]) -> bool:
     """If not, the checkpoint is damaged, and transformers will say how."""
-    shapes = {matrix.shape for column in columns for matrix in column}
-    return len(shapes) == len({len(column) for column in columns}) == 1 and len(shapes.pop()) == 2
+    shapes = {weight.shape for part in parts for weight in part}
+    return len(shapes) == len({len(part) for part in parts}) == 1 and len(shapes.pop()) == 2

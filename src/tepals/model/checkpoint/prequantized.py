@@ -13,7 +13,7 @@ from tepals.model.linear.quantized import bitsandbytes
 
 # These are dequantised as they load, since their kernels are code that transformers would fetch from the Hub.
 _EXPANDED = ("fp8", "mxfp4")
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
 
 def method_of(config: PreTrainedConfig) -> str | None:
@@ -55,7 +55,7 @@ def expand_float8(config: PreTrainedConfig, tensors: dict[str, torch.Tensor], dt
     transformers knows only one name for the scales, and cannot handle tiles that do not divide the matrix.
     """
     tile = (getattr(config, "quantization_config", None) or {}).get("weight_block_size")
-    for name in [name for name, tensor in tensors.items() if tensor.dtype in _FLOAT8]:
+    for name in [name for name, tensor in tensors.items() if tensor.dtype in FLOAT8]:
         if (scales := tensors.pop(f"{name}_scale_inv", tensors.pop(f"{name}_scale", None))) is None:
             raise CheckpointError(f"{one_line(name, 100)} is stored in 8 bits, with no scales beside it")
         weight = tensors[name].float()

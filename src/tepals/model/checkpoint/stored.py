@@ -1,4 +1,4 @@
-"""A matrix that stays in its safetensors file, and is read by rows."""
+"""A tensor that stays in its safetensors file, and is read by rows."""
 
 import json
 import os
@@ -12,7 +12,14 @@ import torch
 
 from tepals.core.errors import CheckpointError
 
-_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}  # by safetensors' names
+_DTYPES = {  # by safetensors' names
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "U8": torch.uint8,
+}
 
 
 class StoredFile:
@@ -29,15 +36,15 @@ class StoredFile:
         weakref.finalize(self, os.close, self._file).atexit = False
         self._stamp = self._current_stamp()
 
-    def matrices(self) -> dict[str, "StoredMatrix"]:
-        """Its tensors that have two or three dimensions, and are not quantised."""
+    def tensors(self) -> dict[str, "StoredTensor"]:
+        """Those of its tensors that may hold weights or their scales."""
         header_bytes = int.from_bytes(os.pread(self._file, 8, 0), "little")
         entries = json.loads(os.pread(self._file, header_bytes, 8))
         entries.pop("__metadata__", None)
         return {
-            name: StoredMatrix(self, 8 + header_bytes + entry["data_offsets"][0], shape, _FLOATS[entry["dtype"]])
+            name: StoredTensor(self, 8 + header_bytes + entry["data_offsets"][0], torch.Size(entry["shape"]), dtype)
             for name, entry in entries.items()
-            if len(shape := torch.Size(entry["shape"])) in (2, 3) and entry["dtype"] in _FLOATS
+            if (dtype := _DTYPES.get(entry["dtype"]))
         }
 
     def read(self, offsets: Sequence[int], size: int) -> bytearray:
@@ -61,8 +68,8 @@ class StoredFile:
 
 
 @dataclass(frozen=True)
-class StoredMatrix:
-    """Gives rows as a tensor does, for a slice or a list of numbers. It may be a stack of matrices, as of experts."""
+class StoredTensor:
+    """Gives rows as a tensor does, for a slice or a list of numbers."""
 
     file: StoredFile
     offset: int
@@ -77,10 +84,11 @@ class StoredMatrix:
             raise IndexError(f"index out of range in a table of {self.shape[0]} rows")
         return self._read(rows, 1)
 
+    def whole(self) -> torch.Tensor:
+        return replace(self, shape=torch.Size([1, *self.shape]))[:][0]
+
     def unbind(self) -> list[Self]:
-        """The matrices of a stack, or else this one."""
-        if len(self.shape) == 2:
-            return [self]
+        """Its parts along the first dimension, such as each expert's matrix."""
         return [replace(self, offset=self._offset_of(nth), shape=self.shape[1:]) for nth in range(self.shape[0])]
 
     def _offset_of(self, row: int) -> int:
@@ -94,4 +102,4 @@ class StoredMatrix:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles as a tensor, since the file may not be there for the reader."""
-        return self[:].__reduce_ex__(protocol)
+        return self.whole().__reduce_ex__(protocol)

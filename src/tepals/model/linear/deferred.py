@@ -1,13 +1,15 @@
 """A linear layer whose matrix is still in the checkpoint. It stands in until a kernel has packed that, tile by tile."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from tepals.model.linear.table import Table, read_whole, row_chunks
+
+Reader = Callable[[], Table]
 
 
 @dataclass(frozen=True)
@@ -33,21 +35,17 @@ class DeferredLinear(nn.Module):
     """Each call reads the matrix again, which is quick enough for the probe."""
 
     def __init__(
-        self, parts: Sequence[Table], bias: torch.Tensor | None, dtype: torch.dtype, is_transposed: bool = False
+        self, readers: Sequence[Reader], shape: Sequence[int], bias: torch.Tensor | None, dtype: torch.dtype
     ) -> None:
-        """`parts` are runs of its outputs, or if `is_transposed`, of its inputs."""
+        """Each reader gives a run of its outputs."""
         super().__init__()
-        self.parts = parts
+        self.readers = readers
+        self.out_features, self.in_features = shape
         self.bias = bias
         self.dtype = dtype
-        self.is_transposed = is_transposed
-        rows, columns = JoinedRows(parts, dtype).shape
-        self.out_features, self.in_features = (columns, rows) if is_transposed else (rows, columns)
 
-    def table(self) -> Table:
-        """The matrix as [outputs, inputs]. Only one that is stored transposed has to be read whole."""
-        joined = JoinedRows(self.parts, self.dtype)
-        return read_whole(joined, self.dtype, joined.device).t() if self.is_transposed else joined
+    def table(self) -> JoinedRows:
+        return JoinedRows([read() for read in self.readers], self.dtype)
 
     @property
     def weight(self) -> torch.Tensor:

@@ -80,8 +80,11 @@ class TiedHead(HoldsUnread, nn.Linear):
         if isinstance(self.weight, UnreadParameter) and (tuned := self.tuned) is not None:
             product: torch.Tensor = tuned.forward(states)
             return product if self.bias is None else product + self.bias
-        self.tuned = None
+        self._on_read()
         return super().forward(states)
+
+    def _on_read(self) -> None:
+        self.tuned = None
 
 
 def install_tables(model: PreTrainedModel, unread: Mapping[torch.Tensor, Table], fingerprint: str) -> None:

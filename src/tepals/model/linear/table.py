@@ -61,9 +61,12 @@ class UnreadParameter(nn.Parameter):
             return function(*args, **kwargs or {})
 
     def follow(self, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Takes the dtype and device that a module's `to` gives, and stays unread."""
+        """Takes the dtype that a module's `to` gives, and stays unread. For a move to another device it is read."""
         with torch._C.DisableTorchFunctionSubclass():
-            self.data = move(self.new_full((), torch.nan)).expand(self.shape)
+            if (moved := move(self.new_full((), torch.nan))).device == self.device:
+                self.data = moved.expand(self.shape)
+            else:
+                self._load()
 
     def _load(self) -> None:
         with torch.inference_mode(False):
@@ -87,12 +90,17 @@ def _needs_values(function: Any, args: Any, kwargs: Any) -> bool:
 
 
 class HoldsUnread(nn.Module):
-    """A module whose `weight` may be unread, and stays so when the module is moved."""
+    """A module whose `weight` may be unread, and stays so when the module changes its dtype."""
+
+    def _on_read(self) -> None:
+        """Lets go of whatever stood in for the weight."""
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        if not isinstance(weight := self._parameters["weight"], UnreadParameter):
+        if isinstance(weight := self._parameters["weight"], UnreadParameter):
+            weight.follow(fn)
+        if not isinstance(weight, UnreadParameter):
+            self._on_read()
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        weight.follow(fn)
         self._parameters["weight"] = None
         try:
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

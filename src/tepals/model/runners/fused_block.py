@@ -48,7 +48,8 @@ def _stacked(*parts: Any) -> nn.Module:
     """One product that gives the outputs of all `parts`, side by side."""
     bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
     if all(isinstance(part, DeferredLinear) for part in parts):
-        return DeferredLinear([part.table() for part in parts], bias, parts[0].dtype)
+        shape = sum(part.out_features for part in parts), parts[0].in_features
+        return DeferredLinear([reader for part in parts for reader in part.readers], shape, bias, parts[0].dtype)
     return frozen_linear(torch.cat([part.weight for part in parts]), bias)
 
 

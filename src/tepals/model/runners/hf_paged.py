@@ -17,6 +17,7 @@ from tepals.model.attention.hf_adapter import PACKED_ATTENTION, packed_cache
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.deferred import DeferredMatrices
 from tepals.model.checkpoint.partial_load import load_pruned
+from tepals.model.checkpoint.weights import stored_weights
 from tepals.model.families.introspect import (
     as_result,
     find_layers,
@@ -103,7 +104,8 @@ class StockBlocks(nn.Module):
         keeps = span.indices.__contains__
         load = partial(load_pruned, pruned, checkpoint, config, dtype, keeps)
         if defer:
-            deferred = DeferredMatrices(skeleton(config), checkpoint.matrices(checkpoint.of_blocks(keeps)), dtype)
+            weights = stored_weights(config, checkpoint.unread_tensors(checkpoint.of_blocks(keeps)), dtype)
+            deferred = DeferredMatrices(skeleton(config), weights, dtype)
             if deferred.install(model := load(given=deferred.placeholders, skipped=deferred.replaced)):
                 return cls(model, paths[0], span, family)
         return cls(load(), paths[0], span, family)
