@@ -12,7 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.rig import MANUAL, SMALL, asked, generate, quiet_swarm, rate
 from benchmarks.swarm import crowd, prompt
+from tepals.core.blocks import Blocks
 from tepals.core.frames import COMPRESSIONS
+from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.states.compression import compress
 from tests.cable import Cables
 
@@ -36,7 +38,7 @@ def thread_ms(pid):
 def token(rig):
     ours = [child.pid for child in psutil.Process().children() if child.name().startswith("p2pd")]
     daemons = [*ours, *(psutil.Process(pid).children()[0].pid for pid in rig.pids)]
-    head, hidden, steps = rig.remote.lm_head, torch.randn(1, 576), 100
+    head, hidden, steps = rig.remote.lm_head, torch.randn(1, rig.remote.config.hidden_size), 100
 
     def spent():
         return torch.cat(
@@ -78,7 +80,7 @@ def growth(rig):
 
 def drafts(rig):
     """The worst cases: a text that repeats little, and a drafter with random weights."""
-    config = rig.remote.config.__class__.from_pretrained(SMALL, num_hidden_layers=4)
+    config = rig.remote.config.__class__.from_pretrained(rig.model, num_hidden_layers=4)
     useless, ids = (
         AutoModelForCausalLM.from_config(config, dtype=torch.float32),
         asked(rig.tokenizer, "Tell me a story."),
@@ -99,7 +101,7 @@ def compression(rig):
         rig.remote.config.update({"compression": name, "prefix_cache": False})
         scores = rig.remote(ids).logits[0].log_softmax(-1)
         exact = scores if name is None else exact
-        size = sum(len(raw.data) for raw in compress(torch.randn(1, 1, 576), name).values())
+        size = sum(len(raw.data) for raw in compress(torch.randn(1, 1, rig.remote.config.hidden_size), name).values())
         divergence, same = (
             (exact.exp() * (exact - scores)).sum(1).mean(),
             (scores.argmax(1) == exact.argmax(1)).float().mean(),
@@ -116,7 +118,7 @@ def compression(rig):
 
 
 def training(rig):
-    tuned = rig.swarm.client(SMALL, tuning_mode="ptune", pre_seq_len=8)
+    tuned = rig.swarm.client(rig.model, tuning_mode="ptune", pre_seq_len=8)
     for rows in 4, 4, 40, 400:  # the first warms up
         ids = torch.randint(100, 40_000, (rows, 64))
         peak_mib(rig.pids[0])
@@ -132,15 +134,19 @@ TRIALS = {trial.__name__: trial for trial in (token, growth, drafts, compression
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", nargs="+", choices=TRIALS, default=list(TRIALS))
+    parser.add_argument("--model", default=SMALL)
+    parser.add_argument("--quant_type", default="none")
     rig = parser.parse_args()
+    thirds = Blocks(0, Checkpoint(rig.model).config().num_hidden_layers).split(3)
+    usual = "--max_memory", "1800MiB", "--quant_type", rig.quant_type
     with quiet_swarm() as rig.swarm:
-        rig.cables, rig.tokenizer = Cables(rig.swarm, 3), AutoTokenizer.from_pretrained(SMALL)
+        rig.cables, rig.tokenizer = Cables(rig.swarm, 3), AutoTokenizer.from_pretrained(rig.model)
         for name in rig.trials:  # each gets new servers, since memory that was once used stays
             flags = [rig.cables.flags(n) if name == "compression" else [] for n in range(3)]
-            spans = zip(["0:10", "10:20", "20:30"], flags, strict=True)
-            servers = [rig.swarm.launch(SMALL, span, "--max_memory", "1800MiB", *own) for span, own in spans]
+            spans = zip(map(str, thirds), flags, strict=True)
+            servers = [rig.swarm.launch(rig.model, span, *usual, *own) for span, own in spans]
             rig.pids = [server.started().process.pid for server in servers]
-            rig.remote = rig.swarm.client(SMALL, allowed_servers=[server.id for server in servers])
+            rig.remote = rig.swarm.client(rig.model, allowed_servers=[server.id for server in servers])
             TRIALS[name](rig)
             rig.remote.remote_blocks.sequence_manager.shutdown()
             for server in servers:
