@@ -81,6 +81,7 @@ INLINE void add_to_panel(Floats sums[][2], const Bits *group, const Activations 
     Ints partial[PACKED_ROWS][2];
     if (bits == 4) dots(partial, group + 2, x, stride, rows, 0);
     UNROLLED for (int half = 0; half < 2; half++) {
+        if (bits == 8) __asm__("" : "+r"(x));  // or the compiler keeps the first half's inputs, and spills them
         if (bits == 8) dots(partial, group + 1 + 8 * half, x, stride, rows, BYTE_CODES);
         const Grid grid = grid_of(group, bits, half);
         UNROLLED for (int r = 0; r < rows; r++) {
