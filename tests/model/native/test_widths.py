@@ -43,7 +43,7 @@ def test_avx512_compiles_to_vnni(tmp_path):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("total(partial[r][1], 16)", "total(partial[r][1], 15) + 1"), ("MY_PART(panel, apart)", "MY_PART(panel, 0)")],
+    [("(partial, group + 1,", "(partial, group + 2,"), ("MY_PART(panel, apart)", "MY_PART(panel, 0)")],
     ids=["every row", "a lone row"],
 )
 def test_a_library_that_computes_wrongly_is_not_used(restart, monkeypatch, tmp_path, right, wrong):

@@ -34,6 +34,8 @@ typedef struct {
     long scratch_width;
 } Pass;
 
+_Static_assert(sizeof(Activations) <= GROUP * sizeof(float), "they must fit in a buffer for the floats");
+
 // The floats that one token needs: four buffers of its widest activation, two of its hidden state, and RoPE's table.
 static long scratch_width(const Block *block) {
     const Experts *experts = &block->experts;

@@ -34,6 +34,16 @@ INLINE Ints total(Ints sum, int times) {
     return (Ints)INTRINSIC(madd_epi16)((Integers)sum, INTRINSIC(set1_epi16)(times));
 }
 
+// Here whole bytes take fewer steps as 16-bit numbers than as nibbles. Each lane has two, and the sum is in 32 bits.
+#define WIDE_CODES
+INLINE Ints add_wide_dot(Ints sum, Bits codes, Bits inputs) {
+    sum += (Ints)INTRINSIC(madd_epi16)((Integers)codes, (Integers)inputs);
+    __asm__("" : "+v"(sum));
+    return sum;
+}
+INLINE Bits even_bytes(Bits codes) { return codes & 0x00FF00FF; }
+INLINE Bits odd_bytes(Bits codes) { return (Bits)INTRINSIC(srli_epi16)((Integers)codes, 8); }
+
 #elif !defined(EMULATED) && defined(__ARM_FEATURE_DOTPROD)
 INLINE Ints add_dot(Ints sum, Bits codes, Bits inputs) {
     return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)inputs);

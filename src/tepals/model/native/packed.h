@@ -19,6 +19,9 @@
 
 typedef struct {
     int8_t codes[GROUP];
+#ifdef WIDE_CODES
+    int16_t wide[GROUP];  // the same codes. Of each four, the even ones come first
+#endif
     float scale, sum;  // the sum is of the rounded values, which an offset is multiplied by
 } Activations;
 
@@ -49,6 +52,10 @@ static void quantize_row(const float *row, long width, Activations *groups) {
         for (int i = 0; i < GROUP; i++) sum += codes[i] = (int32_t)(x[i] * inverse + ROUNDER - ROUNDER);
 #pragma omp simd
         for (int i = 0; i < GROUP; i++) groups->codes[i] = codes[i];
+#ifdef WIDE_CODES
+        UNROLLED for (int i = 0; i < GROUP; i += 4)
+            UNROLLED for (int j = 0; j < 4; j++) groups->wide[i + j] = codes[i + j / 2 + j % 2 * 2];
+#endif
         groups->scale = most / 127 + poison;  // NaN, if any input is not finite
         groups->sum = groups->scale * sum;
     }
@@ -69,6 +76,30 @@ INLINE void dots(Ints sums[][2], const Bits *codes, const Activations *x, long s
     }
 }
 
+// For each row, one group's whole sums with the 8-bit codes of each half of a panel.
+INLINE void byte_dots(Ints sums[][2], const Bits *codes, const Activations *x, long stride, int rows) {
+#ifdef WIDE_CODES
+    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (Ints){0};
+    UNROLLED for (int pair = 0; pair < GROUP / 2; pair++) {
+        const Bits first = pair % 2 ? odd_bytes(codes[pair / 2]) : even_bytes(codes[pair / 2]);
+        const Bits second = pair % 2 ? odd_bytes(codes[8 + pair / 2]) : even_bytes(codes[8 + pair / 2]);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            uint32_t two;
+            memcpy(&two, x[r * stride].wide + 2 * pair, 4);
+            sums[r][0] = add_wide_dot(sums[r][0], first, two + (Bits){0});
+            sums[r][1] = add_wide_dot(sums[r][1], second, two + (Bits){0});
+        }
+    }
+#else
+    UNROLLED for (int half = 0; half < 2; half++) {
+        Ints partial[PACKED_ROWS][2];
+        __asm__("" : "+r"(x));  // or the compiler keeps the first half's inputs, and spills them
+        dots(partial, codes + 8 * half, x, stride, rows, BYTE_CODES);
+        UNROLLED for (int r = 0; r < rows; r++) sums[r][half] = total(partial[r][0], 1) + total(partial[r][1], 16);
+    }
+#endif
+}
+
 INLINE Floats add_group(Floats sum, Ints dot, Grid grid, const Activations *x) {
     sum = multiply_add(sum, __builtin_convertvector(dot, Floats) * grid.scale, splat(x->scale));
     return multiply_add(sum, grid.offset, splat(x->sum));
@@ -80,13 +111,11 @@ INLINE void add_to_panel(Floats sums[][2], const Bits *group, const Activations 
         __builtin_prefetch((const char *)group + PACKED_PREFETCH + at);
     Ints partial[PACKED_ROWS][2];
     if (bits == 4) dots(partial, group + 2, x, stride, rows, 0);
+    else byte_dots(partial, group + 1, x, stride, rows);
     UNROLLED for (int half = 0; half < 2; half++) {
-        if (bits == 8) __asm__("" : "+r"(x));  // or the compiler keeps the first half's inputs, and spills them
-        if (bits == 8) dots(partial, group + 1 + 8 * half, x, stride, rows, BYTE_CODES);
         const Grid grid = grid_of(group, bits, half);
         UNROLLED for (int r = 0; r < rows; r++) {
-            Ints dot = total(partial[r][bits == 4 ? half : 0], 1);
-            if (bits == 8) dot += total(partial[r][1], 16);
+            const Ints dot = bits == 4 ? total(partial[r][half], 1) : partial[r][half];
             sums[r][half] = add_group(sums[r][half], dot, grid, x + r * stride);
         }
     }
