@@ -36,7 +36,7 @@ def bitsandbytes() -> Any:
 
 def tile_bytes(device: torch.device) -> int:
     """The most that dequantising takes, as it is done a tile at a time. On a CPU it makes several wide temporaries."""
-    return 64 * _CPU_TILE_WEIGHTS if device.type == "cpu" else 4 * _ACCELERATOR_TILE_WEIGHTS
+    return 32 * _CPU_TILE_WEIGHTS if device.type == "cpu" else 4 * _ACCELERATOR_TILE_WEIGHTS
 
 
 class _Quantized(Kernel):
