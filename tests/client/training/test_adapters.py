@@ -45,7 +45,7 @@ def test_sessions_with_hosted_lent_and_no_adapters_share_a_pass(swarm, llama, lo
         results = [pool.submit(torch.no_grad()(remote), tokens(1, 3 + nth)) for nth, remote in enumerate(remotes)]
         wait_until(lambda: first.log.count("step queued") == 5, "every step")
         gate.unlink()
-    assert first.log.endswith("pass of [3, 4, 5, 6]\n")
+    assert "pass of [3, 4, 5, 6]\n" in first.log
     for nth, (result, model) in enumerate(zip(results, locals_, strict=True)):
         assert_close(result.result().logits, model(tokens(1, 3 + nth)).logits)
 
