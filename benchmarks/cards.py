@@ -2,14 +2,10 @@
 
 This is arithmetic on shapes.json, with the device faked as CUDA, so it needs no GPU and downloads nothing. With
 --measure it checks the estimates instead, against one random block of each shape on this machine's CPU (Linux only).
-
-shapes.json is from third parties' copies of the configs. gpt-oss-120b's is derived from the 20b's.
 """
 
 import argparse
-import json
 import math
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,8 +15,8 @@ from unittest.mock import patch
 
 import psutil
 import torch
-from safetensors.torch import save_file
 
+from benchmarks.shapes import SHAPES, checkpoint_of, few_blocks, write_weights
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.messages import LoraLayer
@@ -38,24 +34,27 @@ from tepals.model.warm_up import held_on, warm_up
 from tepals.server.config import ServerConfig
 from tepals.server.plan import make_plan
 
-SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 FREE = {12: 23 << 29, 24: 47 << 29}  # the driver keeps half a GiB
 PASS_TOKENS = 384
 
 
 @contextmanager
-def checkpoint_of(shape):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape))
-        yield Checkpoint(folder)
+def cards_with(*free):
+    """Within this context there seem to be recent CUDA cards, with so many bytes free, on which every kernel works."""
+    devices = [torch.device("cuda", index) for index in range(len(free))]
+    with (
+        patch("tepals.server.plan.resolve_devices", return_value=devices),
+        patch("torch.accelerator.get_memory_info", lambda device: (free[device.index],) * 2),
+        patch("tepals.model.runners.triton_support.why_unsupported", return_value=None),
+        patch("tepals.model.runners.triton_support.kernel_fault", return_value=None),
+        patch("tepals.model.sizing.has_fused_sdpa", return_value=True),
+    ):
+        yield
 
 
 def on_card(checkpoint, free, **flags):
     """The settings that `tepals serve --quant_type nf4 --max_memory FREE` plans, or None if it refuses."""
-    with (
-        patch("tepals.server.plan.resolve_device", return_value=torch.device("cuda")),
-        patch("torch.accelerator.get_memory_info", return_value=(free, free)),
-    ):
+    with cards_with(free):
         try:
             return make_plan(checkpoint, ServerConfig(quant_type="nf4", max_memory=free, **flags)).settings
         except InvalidRequestError as error:
@@ -71,7 +70,8 @@ def print_cards(names):
         with checkpoint_of(SHAPES[name]) as checkpoint:
             config = checkpoint.config()
             depth, roomy = config.num_hidden_layers, on_card(checkpoint, 1 << 40)
-            stored = BlockSize.of(Setup.of(config, family_of(checkpoint), roomy)).stored
+            with cards_with(1 << 40):
+                stored = BlockSize.of(Setup.of(config, family_of(checkpoint), roomy)).stored
             for card, free in FREE.items():
                 whole = min(depth, free // stored)
                 cells = [name, f"{stored >> 20:,}", f"{card} GB", whole, max(1, min(whole - 1, math.ceil(0.8 * whole)))]
@@ -82,23 +82,6 @@ def print_cards(names):
                         blocks = len(settings.blocks)
                         cells += [blocks, f"{settings.cache_tokens:,}", math.ceil(depth / blocks)]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def one_block(shape):
-    """The shape's language model, cut down to one block of its largest kind, with nothing quantised."""
-    text = shape.get("text_config", shape) | {"num_hidden_layers": 1, "torch_dtype": "bfloat16", "vocab_size": 256}
-    text |= {"layer_types": ["full_attention"]} if "layer_types" in text else {}
-    text |= {"first_k_dense_replace": 0} if "first_k_dense_replace" in text else {}
-    return {key: value for key, value in text.items() if key != "quantization_config"}
-
-
-def write_weights(checkpoint):
-    noise = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).bfloat16()
-    tensors = {
-        f"model.layers.0.{name}": noise.repeat(like.numel() // len(noise) + 1)[: like.numel()].view(like.shape)
-        for name, like in empty_layers(checkpoint.config())[0].named_parameters()
-    }
-    save_file(tensors, Path(checkpoint.source, "model.safetensors"))
 
 
 def peak_of(work):
@@ -142,7 +125,7 @@ def print_measured(names, quant_type, training_tokens):
     print(f"MiB measured / estimated, in {quant_type}\n")
     print(f"| Model | A block | Loading | A pass | Training on {training_tokens} tokens |\n" + "|---" * 5 + "|")
     for name in names:
-        with checkpoint_of(one_block(SHAPES[name])) as checkpoint:
+        with checkpoint_of(few_blocks(SHAPES[name])) as checkpoint:
             size = BlockSize.of(Setup.of(checkpoint.config(), family_of(checkpoint), settings))
             if max(size.weights, size.while_loading(1)) > 0.8 * psutil.virtual_memory().available:  # to write it
                 print(f"| {name} | too large for this machine | | | |")

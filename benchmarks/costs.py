@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.rig import MANUAL, SMALL, asked, generate, quiet_swarm, rate
 from benchmarks.swarm import crowd, prompt
 from tepals.core.blocks import Blocks
-from tepals.core.frames import COMPRESSIONS
+from tepals.core.tensors import COMPRESSIONS
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.states.compression import compress
 from tests.cable import Cables

@@ -6,6 +6,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("TEPALS_INITIAL_PEERS", None)
 os.environ.pop("TEPALS_SWARM_KEY", None)
 
+import torch
+
+from tepals.model.triton.support import spare_a_cpu_the_import
+
+os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
+spare_a_cpu_the_import()
+
 import pytest
 from hypothesis import settings
 from transformers import AutoTokenizer

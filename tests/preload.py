@@ -2,6 +2,10 @@
 
 import gc
 
+from tepals.model.triton.support import spare_a_cpu_the_import
+
+spare_a_cpu_the_import()  # as `tepals serve` does
+
 import peft  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 

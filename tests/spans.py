@@ -13,6 +13,7 @@ from tepals.model.settings import CPU, SpanSettings
 from tepals.model.states.inputs import Inputs
 
 BLOCKS = Blocks(2, 6)
+TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
 SETTINGS = SpanSettings(blocks=BLOCKS, devices=(CPU,), dtype=torch.float32, cache_tokens=4096)
 
 
@@ -23,4 +24,6 @@ def load(source, **changes):
 def step(span, hidden, position, first_page=0, **marks):
     width = pages_for(position + hidden.shape[1])
     table = [[first_page + 40 * row + page for page in range(width)] for row in range(len(hidden))]
-    return span.run([Segment(Inputs(hidden, **marks), position, table, padded="mask" in marks)], BLOCKS)[0]
+    return span.run([Segment(Inputs(hidden, **marks), position, table, padded="mask" in marks)], span.settings.blocks)[
+        0
+    ]

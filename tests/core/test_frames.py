@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tepals.core.errors import ProtocolError
-from tepals.core.frames import PREFIX, Frame, FrameReader, RawTensor, encode_frame
+from tepals.core.frames import PREFIX, Frame, FrameReader, encode_frame
 from tepals.core.limits import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES
 from tepals.core.messages import KINDS, Heartbeat, Ping, Step, Target
+from tepals.core.tensors import RawTensor
 from tests.strategies import MSGPACK_VALUES
 
 KEY = bytes(range(16))

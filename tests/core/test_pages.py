@@ -11,6 +11,7 @@ from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.pages import PageAllocator
+from tepals.core.prefill_budget import PrefillBudget
 from tepals.core.scheduler import Job, Scheduler
 
 
@@ -45,7 +46,7 @@ class Pages(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.scheduler = Scheduler(PageAllocator(24), 20, 40)
+        self.scheduler = Scheduler(PageAllocator(24), PrefillBudget(20, 20), 40)
         self.now = self.count = 0
         self.memory, self.rows, self.asked = {}, {}, {}
 

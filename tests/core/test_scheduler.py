@@ -7,6 +7,7 @@ from tepals.core.errors import InvalidRequestError
 from tepals.core.fairness import STARVING_SECONDS
 from tepals.core.limits import MAX_STEPS_AHEAD
 from tepals.core.pages import PageAllocator
+from tepals.core.prefill_budget import PrefillBudget
 from tepals.core.scheduler import IDLE_SECONDS, REWIND_TOKENS, Job, Scheduler, SlidingWindow
 
 SPAN = Blocks(0, 4)
@@ -14,7 +15,7 @@ SPAN = Blocks(0, 4)
 
 def scheduler_with(pages, *lengths, pass_tokens=1000):
     """Sessions, oldest first, each with a first step of that length waiting."""
-    scheduler = Scheduler(PageAllocator(pages), prefill_tokens=32, pass_tokens=pass_tokens)
+    scheduler = Scheduler(PageAllocator(pages), PrefillBudget(32, 32), pass_tokens=pass_tokens)
     sessions = [scheduler.open(bytes([age]), age, SPAN, 0) for age in range(len(lengths))]
     for session, length in zip(sessions, lengths, strict=True):
         ask(scheduler, session, length)
@@ -127,7 +128,7 @@ def test_parked_pages_are_shared_count_as_free_and_go_first():
 
 
 def test_a_peer_that_claims_to_be_oldest_keeps_only_its_quota():
-    scheduler = Scheduler(PageAllocator(8), 1000, 1000)
+    scheduler = Scheduler(PageAllocator(8), PrefillBudget(1000, 1000), 1000)
     for nth in range(8):
         ask(scheduler, scheduler.open(bytes([nth]), 0, SPAN, 0, "greedy"), 16)
     run_pass(scheduler)
@@ -138,7 +139,7 @@ def test_a_peer_that_claims_to_be_oldest_keeps_only_its_quota():
 
 
 def test_one_huge_old_session_starves_nobody_for_long():
-    scheduler = Scheduler(PageAllocator(8), 1000, 1000)
+    scheduler = Scheduler(PageAllocator(8), PrefillBudget(1000, 1000), 1000)
     ask(scheduler, hog := scheduler.open(b"hog", 0, SPAN, 0, "greedy"), 120)
     run_pass(scheduler)
     ask(scheduler, honest := scheduler.open(b"honest", 99, SPAN, 1, "honest"), 16)
@@ -151,7 +152,7 @@ def test_one_huge_old_session_starves_nobody_for_long():
 
 
 def test_peers_share_the_prefill_equally_however_many_sessions_each_has():
-    scheduler = Scheduler(PageAllocator(1000), 32, 1000)
+    scheduler = Scheduler(PageAllocator(1000), PrefillBudget(32, 32), 1000)
     for nth, peer in enumerate(["greedy"] * 20 + ["honest"]):
         ask(scheduler, scheduler.open(bytes([nth]), nth, SPAN, 0, peer), 320)
     assert sum(run_pass(scheduler, now).jobs[0].session.peer == "honest" for now in range(1, 11)) == 5

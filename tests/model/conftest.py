@@ -1,15 +1,7 @@
-"""It needs nothing of tests/conftest.py, so that `make gpu` can run some of these tests on a host with no hivemind."""
-
 import pytest
 
 from tepals.model.native import bindings
-from tests import models
 from tests.needs import need_program
-
-
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return models.save_random(tmp_path_factory.mktemp("llama"), models.llama_config())
 
 
 @pytest.fixture

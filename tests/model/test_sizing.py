@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import Qwen3MoeConfig
 
-from benchmarks import cards
+from benchmarks import cards, shapes
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.model import sizing
@@ -19,7 +19,8 @@ from tepals.model.settings import Setup, SpanSettings
 from tepals.model.sizing import BlockSize, TrainingSize, fit
 from tepals.model.span import Span, blocks_in
 from tepals.server.config import ServerConfig
-from tepals.server.plan import load_first_span, make_plan
+from tepals.server.first_load import load_first_span
+from tepals.server.plan import make_plan
 from tests import simulated_device
 from tests.families import save_tiny
 from tests.models import SMOL, VOCAB, llama_config, local_model, save_random, tokens
@@ -75,7 +76,7 @@ def test_without_training_the_cache_gives_way_to_four_fifths_of_the_blocks_whose
 
 
 def test_a_12_gb_card_holds_12_blocks_of_llama_70b_and_20_without_training():
-    with cards.checkpoint_of(cards.SHAPES["Llama-3.3-70B"]) as checkpoint:
+    with shapes.checkpoint_of(shapes.SHAPES["Llama-3.3-70B"]) as checkpoint:
         training, declining = (cards.on_card(checkpoint, cards.FREE[12], no_training=flag) for flag in (False, True))
     assert len(training.blocks) >= 12
     assert len(declining.blocks) >= 20
@@ -83,8 +84,8 @@ def test_a_12_gb_card_holds_12_blocks_of_llama_70b_and_20_without_training():
 
 
 def plan_in_4_bits_on_a_cpu(shape, room, monkeypatch):
-    monkeypatch.setattr("tepals.server.plan.room_on", lambda *_: room)
-    with cards.checkpoint_of(shape) as checkpoint:
+    monkeypatch.setattr("tepals.server.room.room_on", lambda *_: room)
+    with shapes.checkpoint_of(shape) as checkpoint:
         return make_plan(checkpoint, ServerConfig(device="cpu", quant_type="nf4")).settings
 
 
@@ -99,7 +100,7 @@ def test_granite_fits_a_cpu_server_of_2_gib_in_4_bits(monkeypatch):
 @pytest.mark.parametrize(("name", "blocks"), [("Qwen3-235B-A22B", 4), ("gpt-oss-120b", 3)])
 def test_a_cpu_holds_packed_blocks_that_would_not_fit_there_unpacked(monkeypatch, name, blocks):
     """In float32 a block is 9 or 12 GiB."""
-    assert len(plan_in_4_bits_on_a_cpu(cards.SHAPES[name], 8192 * MIB, monkeypatch).blocks) >= blocks
+    assert len(plan_in_4_bits_on_a_cpu(shapes.SHAPES[name], 8192 * MIB, monkeypatch).blocks) >= blocks
 
 
 def test_experts_that_cannot_be_quantised_are_named(monkeypatch, caplog):
@@ -108,13 +109,13 @@ def test_experts_that_cannot_be_quantised_are_named(monkeypatch, caplog):
 
 
 def test_a_quantised_checkpoint_that_names_no_dtype_is_served_in_16_bits():
-    with cards.checkpoint_of(cards.SHAPES["gpt-oss-120b"]) as checkpoint:
+    with shapes.checkpoint_of(shapes.SHAPES["gpt-oss-120b"]) as checkpoint:
         assert resolve_dtype("auto", checkpoint.config()) == torch.bfloat16
     assert resolve_dtype("auto", llama_config()) == torch.float32
 
 
 def test_large_mixtures_of_experts_fit_a_12_gb_card_in_4_bits():
-    with cards.checkpoint_of(cards.SHAPES["gpt-oss-120b"]) as checkpoint:
+    with shapes.checkpoint_of(shapes.SHAPES["gpt-oss-120b"]) as checkpoint:
         settings = cards.on_card(checkpoint, cards.FREE[12], no_training=True)
         assert BlockSize.of(Setup.nominal(checkpoint.config(), settings.dtype, "nf4")).stored < 2048 * MIB
     assert settings.dtype == torch.bfloat16
@@ -147,8 +148,8 @@ def test_a_backward_pass_takes_no_more_than_is_reserved_for_it(family):
     shape = {"model_type": family, "hidden_size": 256, "intermediate_size": 512, "head_dim": 16}
     shape |= {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}
     shape |= {"num_local_experts": 8, "num_experts_per_tok": 2} if family == "gpt_oss" else {}
-    with cards.checkpoint_of(cards.one_block(shape)) as checkpoint:
-        cards.write_weights(checkpoint)
+    with shapes.checkpoint_of(shapes.few_blocks(shape)) as checkpoint:
+        shapes.write_weights(checkpoint)
         span = load_span(checkpoint, SpanSettings(blocks=Blocks(0, 1), devices=(CPU,), dtype=torch.float32))
     cards.training_peak(span, 200)  # torch allocates some buffers at first use
     reserve = TrainingSize.of(span.setup).reserve(1)
@@ -217,7 +218,8 @@ def test_a_model_too_large_for_float32_weights_keeps_the_native_step_and_is_size
 
 def test_the_cache_gives_way_to_what_the_warm_up_measures(llama, monkeypatch):
     checkpoint, config = Checkpoint(llama), ServerConfig(device="cpu")
-    plan = replace(make_plan(checkpoint, config), room=570 * MIB)
+    plan = make_plan(checkpoint, config)
+    plan = replace(plan, parts=[plan.parts[0]._replace(room=570 * MIB)])
     assert load_first_span(checkpoint, config, plan, Blocks(0, 8)).settings.cache_tokens == 16384
 
     def greedy(span, segments, *arguments, run=Span.run):

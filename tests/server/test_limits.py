@@ -11,8 +11,9 @@ import msgspec
 import pytest
 
 from tepals.core import limits
-from tepals.core.frames import PREFIX, Frame, FrameReader, RawTensor, encode_frame
+from tepals.core.frames import PREFIX, Frame, FrameReader, encode_frame
 from tepals.core.messages import Goodbye, Heartbeat, Open, Pass, Ping, Pong, Refusal, Step
+from tepals.core.tensors import RawTensor
 from tepals.model.states.codec import encode
 from tepals.net import link
 from tepals.net.node import Node, NodeConfig

@@ -17,6 +17,7 @@ import uvloop
 from tepals.core import limits
 from tepals.core.messages import Lend, LoraLayer, Open, Output, Pass, Step
 from tepals.core.pages import PageAllocator
+from tepals.core.prefill_budget import PrefillBudget
 from tepals.core.scheduler import Scheduler
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.lora import lora as lora_module
@@ -29,8 +30,9 @@ from tepals.server import sessions, training
 from tepals.server.adapters import Adapters
 from tepals.server.compute import ComputeThread
 from tepals.server.config import ServerConfig
+from tepals.server.first_load import load_first_span
 from tepals.server.handler import Handler
-from tepals.server.plan import load_first_span, make_plan
+from tepals.server.plan import make_plan
 from tepals.server.worker import Worker
 from tests.models import HIDDEN, assert_close, local_blocks, states
 from tests.swarm import PATIENCE
@@ -49,7 +51,7 @@ def span(llama):
 @asynccontextmanager
 async def serving(span):
     """Yields a function that connects a peer, and returns its link and a queue of the replies."""
-    scheduler = Scheduler(PageAllocator(64), CONFIG.prefill_tokens, 1000)
+    scheduler = Scheduler(PageAllocator(64), PrefillBudget(16, 16), 1000)
     handler = Handler(scheduler, span.config, "model", {}, None, CONFIG)
     handler.attach(span)
     compute = ComputeThread()

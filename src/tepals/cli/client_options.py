@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tepals.cli import options
-from tepals.core.frames import COMPRESSIONS
+from tepals.core.tensors import COMPRESSIONS
 
 if TYPE_CHECKING:
     from tepals.client.text.completion import Completer

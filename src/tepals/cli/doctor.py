@@ -8,7 +8,7 @@ from tepals.core.sanitize import one_line
 
 def add_arguments(parser: options.Parser) -> None:
     options.add_node(parser)
-    parser.add_argument("--device", default="auto", help="the device to check (default: the one that serve would use)")
+    parser.add_argument("--device", default="auto", help="the devices to check (default: those that serve would use)")
     parser.add_argument("--cache_dir", metavar="DIR", help="where downloads are kept (default: the Hub's cache)")
     parser.tolerate_flags_of(serve.add_arguments)
 

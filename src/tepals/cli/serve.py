@@ -23,7 +23,11 @@ _NUMBERS = {
         "the KV cache (default: what fits)",
     ),
     "max_memory": (options.size, "SIZE", "a cap such as 6GiB (default: most of what is free)"),
-    "prefill_tokens": (options.number(int, 1), "N", "the most prompt tokens in one pass"),
+    "prefill_tokens": (
+        options.number(int, 1),
+        "N",
+        "the most prompt tokens in one pass (default: 128, or more on a quick GPU)",
+    ),
     "max_batch_size": (options.number(int, 1), "N", "the most tokens of any kind in one pass"),
     "max_chunk_size_bytes": (options.number(int, 1), "N", "keep a pass's widest activation within this size"),
     "inference_max_length": (options.number(int, 1, 1 << 40), "N", "the longest session (default: the model's limit)"),
@@ -59,7 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no_auto_relay", action="store_true", help="stop, instead of using a relay, if peers cannot call it")
     add("--skip_reachability_check", action="store_true", help="assume that peers can call it")
     add("--dht_prefix", type=options.short_name, metavar="NAME", help="serve only clients that give the same prefix")
-    add("--device", help="any torch device (default: an accelerator if there is one, else cpu)")
+    add(
+        "--device",
+        help="any torch device, or several as in cuda:0,cuda:1 (default: the GPUs if there are any, else cpu)",
+    )
     add(
         "--torch_dtype",
         choices=options.DTYPES,
@@ -72,9 +79,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="hold more blocks, inexactly; int4 and nf4 are the same (default: none)",
     )
     add("--no_training", action="store_true", help="serve only inference, and spend the memory saved on blocks")
+    add("--host_experts", action="store_true", help="keep experts in the host's memory, and the rest on the GPU")
     add("--tensor_parallel_devices", nargs="+", metavar="DEVICE", help="split each block over these devices")
     add("--adapters", nargs="+", metavar="ADAPTER", help="peft LoRA adapters to host, from the Hub or folders")
-    add("--kernels", choices=["auto", "plain"], help="plain turns the tuned path off (default: auto)")
+    add(
+        "--kernels",
+        choices=["auto", "triton", "plain"],
+        help="triton has no fallback; plain turns tuning off (default: auto)",
+    )
     add(
         "--throughput",
         type=_throughput,
@@ -106,6 +118,10 @@ def run(args: argparse.Namespace) -> int:
         check_reachability=node_config.check_reachability and not args.skip_reachability_check,
         auto_relay=not args.no_auto_relay,
     )
+
+    from tepals.model.triton.support import spare_a_cpu_the_import
+
+    spare_a_cpu_the_import()
 
     from tepals.cli import live_view
     from tepals.server.server import Server

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import COMPRESSIONS
 from tepals.core.records import ServerRecord
 from tepals.core.retry import RetryPolicy
+from tepals.core.tensors import COMPRESSIONS
 
 _SECONDS = (
     *("connect_timeout", "request_timeout", "route_timeout", "update_period"),

@@ -1,5 +1,8 @@
 """Imports optional dependencies."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -15,3 +18,16 @@ def import_extra(module: str, extra: str) -> Any:
         raise InvalidRequestError(
             f"This needs {module} ({one_line(str(error), 100)}). In Tepals' folder, run: pip install '.[{extra}]'"
         ) from None
+
+
+@contextmanager
+def hidden(module: str) -> Iterator[None]:
+    """Within this context the module seems not to be installed, so a library that would use it goes without."""
+    loaded = sys.modules.get(module)
+    sys.modules[module] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[module]
+        if loaded is not None:
+            sys.modules[module] = loaded

@@ -12,21 +12,11 @@ import msgspec
 from tepals.core.errors import ProtocolError
 from tepals.core.limits import MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_TENSORS
 from tepals.core.messages import KINDS, Heartbeat, Message
+from tepals.core.tensors import ITEM_BYTES, RawTensor
 
 MAGIC = b"TP"
 VERSION = 1
 PREFIX = struct.Struct("!2sBBII")  # magic, version, kind, header bytes, payload bytes
-COMPRESSIONS = ("float16", "bfloat16", "int8")
-ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 8, "int16": 2, "int8": 1, "uint8": 1}
-
-
-class RawTensor(NamedTuple):
-    """A tensor as it travels: row-major and little-endian."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    data: bytearray
-
 
 NO_TENSORS: Mapping[str, RawTensor] = MappingProxyType({})
 

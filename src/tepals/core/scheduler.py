@@ -32,6 +32,7 @@ from tepals.core.errors import ForgottenError, InvalidRequestError
 from tepals.core.fairness import Fairness, PageDemand, Priority
 from tepals.core.limits import MAX_STEPS_AHEAD, PAGE_TOKENS
 from tepals.core.pages import PageAllocator, PageTable, pages_for
+from tepals.core.prefill_budget import PrefillBudget
 
 IDLE_SECONDS = 10.0  # a session that has sent no step for this long can be preempted by any other, whatever its age
 MAX_DECODE_ROWS = 256  # in one pass
@@ -50,6 +51,7 @@ class Job:
     order: tuple[int, ...] | None = None  # as in beam search: row i continues row `order[i]`
     computed: int = 0  # positions that earlier passes have computed
     scheduled: int = 0  # positions after those, which its latest pass was given
+    in_flight: bool = False  # that pass has ended, but its output is still on its way from the GPU
     rewound: bool = False  # the session's page tables have been cut back to `position`, and reordered
     copies: list[tuple[int, int]] | None = None  # copy-on-write pages, as (from, to); None until it is admitted
     sliding_copies: list[tuple[int, int]] = field(default_factory=list)
@@ -112,15 +114,16 @@ class SlidingWindow(NamedTuple):
 
 
 class Scheduler(Generic[JobT]):
-    def __init__(self, allocator: PageAllocator, prefill_tokens: int, pass_tokens: int) -> None:
-        """A pass has at most `pass_tokens` tokens, of which at most `prefill_tokens` are prefill."""
+    def __init__(self, allocator: PageAllocator, prefill: PrefillBudget, pass_tokens: int) -> None:
+        """A pass has at most `pass_tokens` tokens, of which `prefill` says how many may be prefill."""
+        self.prefill = prefill
         self.allocator = allocator
         self.sliding_window: SlidingWindow | None = None
         # Set for a family whose cache is not paged. Pages then only account for memory: rows never share one, and each
         # row also has a fixed state, the size of this many tokens.
         self.state_tokens: int | None = None
         self.sessions: dict[bytes, Session[JobT]] = {}
-        self._prefill_tokens, self._pass_tokens = prefill_tokens, pass_tokens
+        self._pass_tokens = pass_tokens
         self._fairness = Fairness()
         self._served_at: dict[str, float] = {}  # by peer
 
@@ -184,9 +187,14 @@ class Scheduler(Generic[JobT]):
         output.jobs = self._fill_pass()
         return output
 
+    def hold(self, job: JobT) -> None:
+        """Keeps a scheduled job out of later passes until it is recorded."""
+        job.in_flight = True
+
     def record(self, job: JobT, now: float) -> bool:
         """Notes that a job's scheduled positions have been computed. Returns whether that completes the job."""
         session = job.session
+        job.in_flight = False
         job.computed += job.scheduled
         job.copies, job.sliding_copies = [], []
         session.active_at = self._served_at[session.peer] = now
@@ -323,9 +331,9 @@ class Scheduler(Generic[JobT]):
     def _fill_pass(self) -> list[JobT]:
         """Schedules every admitted decode step, and prefill chunks up to their token budget."""
         jobs: list[JobT] = []
-        decode_rows, prefill_tokens, tokens = MAX_DECODE_ROWS, self._prefill_tokens, self._pass_tokens
+        decode_rows, prefill_tokens, tokens = MAX_DECODE_ROWS, self.prefill.tokens, self._pass_tokens
         for job in self._round_robin():
-            if job.copies is None or (jobs and job.session.blocks != jobs[0].session.blocks):
+            if job.copies is None or job.in_flight or (jobs and job.session.blocks != jobs[0].session.blocks):
                 continue
             budget = min(tokens, decode_rows if job.length == 1 else prefill_tokens)
             # The first job always advances, even if one position of all its rows is over the budget.

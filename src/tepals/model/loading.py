@@ -5,30 +5,36 @@ import logging
 import warnings
 from collections import Counter
 from dataclasses import replace
-from importlib.metadata import version
 
 import torch
 from torch import nn
 
 from tepals.core.blocks import Blocks
-from tepals.core.errors import CheckpointError
+from tepals.core.errors import CheckpointError, InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
+from tepals.core.sanitize import one_line
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.families import tiny
 from tepals.model.families.introspect import empty_layers, find_layers
 from tepals.model.families.verify import family_of
-from tepals.model.linear.autotune import linear_places, machine, release_memory
+from tepals.model.faults import DeviceError, is_device_error, is_out_of_memory
+from tepals.model.linear.autotune import install, linear_places, machine, release_memory
 from tepals.model.linear.experts import SplitExperts, expert_matrices, split_experts
-from tepals.model.linear.kernels import Native
+from tepals.model.linear.kernels import KernelLinear, Native
+from tepals.model.linear.quantized import NATIVE_QUANTIZED
 from tepals.model.native.panels import fits_bfloat16
 from tepals.model.probe import probe_states, run_probe, worst_error
 from tepals.model.result_cache import remembered
 from tepals.model.runners.fused import Fused
 from tepals.model.runners.hf_paged import StockBlocks
+from tepals.model.runners.runner import splits_experts
 from tepals.model.runners.select import select
+from tepals.model.runners.triton_support import why_no_triton
 from tepals.model.settings import CPU, Setup, SpanSettings
 from tepals.model.sizing import BlockSize, packs_as_it_reads, quantizes_experts_on_arrival
 from tepals.model.span import Span, blocks_in
+from tepals.model.triton.support import KernelError
+from tepals.model.versions import version_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +55,20 @@ def load_span(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | N
     It takes over the blocks that it shares with `previous`, and frees the others.
     """
     if previous is not None:
-        settings = replace(settings, tuned=previous.settings.tuned)
+        settings = replace(settings, tuned=previous.settings.tuned, triton=previous.settings.triton)
     try:
         return _load(checkpoint, settings, previous)
-    except _MismatchError as mismatch:
+    except (_MismatchError, KernelError) as mismatch:
+        if settings.triton == "always":
+            raise InvalidRequestError(f"{mismatch}. Drop --kernels triton") from None
         logger.warning("%s", str(mismatch))
+    except (RuntimeError, MemoryError) as error:
+        _raise_in_plain_words(error, settings)
+        raise
     if previous is not None:
         previous.keep_only([])
+    if why_no_triton(Setup.of(checkpoint.config(), family_of(checkpoint), settings)) is None:
+        return load_span(checkpoint, replace(settings, triton="never"))
     if settings.tuned:
         return load_span(checkpoint, replace(settings, tuned=False))
     raise CheckpointError(
@@ -64,9 +77,23 @@ def load_span(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | N
     )
 
 
+def _raise_in_plain_words(error: Exception, settings: SpanSettings) -> None:
+    """Does nothing unless the error is the device's."""
+    device, said = settings.devices[0], one_line(str(error), 160)
+    if is_out_of_memory(error):
+        raise InvalidRequestError(
+            f"{device} ran out of memory while loading blocks {settings.blocks} ({said}). "
+            "Close other programs, or give a lower --num_blocks or --max_memory"
+        ) from None
+    if is_device_error(error):
+        raise DeviceError(
+            f"{device} failed while loading ({said}). Run tepals doctor, or try --kernels plain"
+        ) from error
+
+
 def tuned_span(setup: Setup, stack: nn.Module, model_id: str) -> Span:
     """Puts loaded blocks on the kernels that their quickest runner wants. `model_id` keys the autotuner's memory."""
-    if setup.splits_experts:
+    if splits_experts(setup):
         split_experts(stack)
     settings = setup.settings
     is_exact = settings.dtype == torch.float32 and settings.quant_type == "none"
@@ -74,8 +101,9 @@ def tuned_span(setup: Setup, stack: nn.Module, model_id: str) -> Span:
         fits = all(fits_bfloat16(getattr(*place).weight) for place in linear_places(stack))
         setup = replace(setup, fits_bfloat16=fits)
     runner = select(setup).quickest
+    earlier = Counter(part.kernel.name for part in stack.modules() if isinstance(part, KernelLinear))
     return Span(
-        setup, stack, sum((runner.install_kernels(held, setup, model_id) for held in blocks_in(stack)), Counter())
+        setup, stack, sum((runner.install_kernels(held, setup, model_id) for held in blocks_in(stack)), earlier)
     )
 
 
@@ -106,28 +134,40 @@ def _load_part(checkpoint: Checkpoint, settings: SpanSettings) -> Span:
     defer = packs_as_it_reads(setup)
     stock = StockBlocks.load(checkpoint, setup.config, setup.family, settings.blocks, settings.dtype, defer=defer)
     tolerance = _PROBE_TOLERANCE[settings.dtype]
-    if quantizes_experts_on_arrival(setup) and expert_matrices(stock):
-        _send_experts_ahead(setup, stock, checkpoint.fingerprint, tolerance)
-        tolerance = max(tolerance, _QUANTIZED_TOLERANCE)
+    if settings.host_experts or (quantizes_experts_on_arrival(setup) and expert_matrices(stock)):
+        _check_splitting(setup, stock, tolerance)
+        for experts in [part for part in stock.modules() if isinstance(part, SplitExperts)]:
+            _place_experts(setup, experts, checkpoint.fingerprint)
+        if settings.quant_type != "none":
+            tolerance = max(tolerance, _QUANTIZED_TOLERANCE)
     return _probed_span(setup, stock.to(setup.device), checkpoint.fingerprint, tolerance)
 
 
-def _send_experts_ahead(setup: Setup, stock: StockBlocks, model_id: str, tolerance: float) -> None:
-    """Moves the experts to the device, and quantises each matrix as it arrives.
-
-    The probe on the device then has the same experts on both sides, so their splitting is checked here, on the host.
-    """
+def _check_splitting(setup: Setup, stock: StockBlocks, tolerance: float) -> None:
+    """Splits the experts, on the host. The probe on the device will have the same ones on both sides."""
+    if not expert_matrices(stock):  # they were split as they were read, which the tiny trial has checked
+        return
     given = probe_states(setup), setup.settings.blocks
     expected = stock.reference(*given).float()
     split_experts(stock)
     if not (error := ((stock.reference(*given) - expected).norm(dim=2) / expected.norm(dim=2)).median()) <= tolerance:
         raise _MismatchError(f"The experts, split into matrices, differ from transformers' by {error:.1e}")
+
+
+def _place_experts(setup: Setup, experts: SplitExperts, model_id: str) -> None:
+    """Packs them where they are to stay, ahead of their block. Each matrix is quantised as it reaches the device."""
+    if setup.settings.host_experts:
+        experts.stay_on_host()
+        try:
+            install(experts, NATIVE_QUANTIZED.get(setup.settings.quant_type, Native))
+        except OverflowError:
+            raise InvalidRequestError("--host_experts needs weights in bfloat16, or a --quant_type") from None
+        return
     runner = select(setup).quickest
-    for experts in [part for part in stock.modules() if isinstance(part, SplitExperts)]:
-        for matrices in (experts.gate_up, experts.down):
-            for nth in range(len(matrices)):
-                runner.install_kernels(alone := nn.ModuleList([matrices[nth]]).to(setup.device), setup, model_id)
-                matrices[nth] = alone[0]
+    for matrices in (experts.gate_up, experts.down):
+        for nth in range(len(matrices)):
+            runner.install_kernels(alone := nn.ModuleList([matrices[nth]]).to(setup.device), setup, model_id)
+            matrices[nth] = alone[0]
 
 
 def _probed_span(setup: Setup, stock: StockBlocks, model_id: str, tolerance: float) -> Span:
@@ -138,13 +178,14 @@ def _probed_span(setup: Setup, stock: StockBlocks, model_id: str, tolerance: flo
     # The probe could not tell quantisation's loss from a fault. So it runs before, and then between the runners.
     split_experts(stack)
     unquantized = replace(setup, settings=replace(setup.settings, quant_type="none"), fits_bfloat16=False)
-    _checked(Span(unquantized, stack), expected, tolerance)
+    _checked(Span(unquantized, stack), expected, tolerance, quickest=-1)
     span = tuned_span(setup, stack, model_id)
     return _checked(span, run_probe(span, span.runners[-1]), max(tolerance, _QUANTIZED_TOLERANCE))
 
 
-def _checked(span: Span, expected: torch.Tensor, tolerance: float) -> Span:
-    if not (error := worst_error(span, expected)) <= tolerance:
+def _checked(span: Span, expected: torch.Tensor, tolerance: float, quickest: int = 0) -> Span:
+    """Probes its runners from the `quickest` on."""
+    if not (error := worst_error(span, span.runners[quickest:], expected)) <= tolerance:
         raise _MismatchError(f"The path of {span.path} differs from transformers by {error:.1e}")
     return span
 
@@ -167,7 +208,7 @@ def _try_on_tiny_model(setup: Setup) -> None:
             return f"{mismatch}, on a tiny model"
         return ""
 
-    versions = [version(name) for name in ("tepals", "transformers")]
+    versions = [version_of(name) for name in ("tepals", "transformers")]
     question = ["block", json.loads(setup.config.to_json_string()), versions, Native.is_available(CPU), machine(CPU)]
     with warnings.catch_warnings(action="ignore"):
         if found := remembered(question, fault):

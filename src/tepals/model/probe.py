@@ -1,6 +1,7 @@
 """The probe: a short prefill and a few decode steps, by which a span's runners are checked as it loads."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,11 +29,11 @@ def run_probe(span: Span, first: Runner) -> torch.Tensor:
     return torch.cat([span.run([step], span.settings.blocks, runners)[0] for step in steps], 1).float()
 
 
-def worst_error(span: Span, expected: torch.Tensor) -> float:
-    """The largest relative error among the span's runners.
+def worst_error(span: Span, runners: Sequence[Runner], expected: torch.Tensor) -> float:
+    """The largest relative error among some of the span's runners.
 
     It goes by the medians of the prefill and of the decoding, since rounding may send one token to another expert.
     """
-    errors = [((run_probe(span, runner) - expected).norm(dim=2) / expected.norm(dim=2))[0] for runner in span.runners]
+    errors = [((run_probe(span, runner) - expected).norm(dim=2) / expected.norm(dim=2))[0] for runner in runners]
     medians = [part.median() for by_token in errors for part in by_token.tensor_split([_PREFILL_TOKENS])]
     return float(torch.stack(medians).max())

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +18,11 @@ _LOCK_SECONDS = 600
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("tepals")) / f"memo-v{_FORMAT}"
+    if not (folder := os.environ.get(CACHE_VARIABLE)):
+        import platformdirs
+
+        folder = platformdirs.user_cache_dir("tepals")
+    return Path(folder) / f"memo-v{_FORMAT}"
 
 
 def remembered(key: list[object], compute: Callable[[], str], *, anew: bool = False) -> str:

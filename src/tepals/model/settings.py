@@ -1,7 +1,7 @@
 """A span's settings, and the `Setup` by which its runners are chosen."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from transformers import PreTrainedConfig
@@ -24,6 +24,8 @@ class SpanSettings:
     cache_tokens: int = PAGE_TOKENS
     quant_type: str = "none"
     tuned: bool = True  # False keeps to transformers' layers and torch's own matrix product
+    triton: Literal["auto", "always", "never"] = "auto"  # "always" has no fallback, and takes a CPU too
+    host_experts: bool = False  # whether experts stay in the host's memory, on the native kernels
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,23 @@ class Setup:
         return self.config.get_text_config(decoder=True)
 
     @property
-    def splits_experts(self) -> bool:
-        """Whether experts go on our kernels. Unless quantised, an accelerator's keep transformers' grouped product."""
-        return self.settings.quant_type != "none" or (self.settings.tuned and self.device.type == "cpu")
-
-    @property
     def device(self) -> torch.device:
         return self.settings.devices[0]
+
+
+def resolve_devices(names: str) -> list[torch.device]:
+    """Takes names between commas. `auto` is every GPU."""
+    if names != "auto":
+        devices = [resolve_device(name.strip()) for name in names.split(",")]
+        if (
+            len({(each.type, each.index or 0) for each in devices}) < len(devices)
+            or len({each.type for each in devices}) > 1
+        ):
+            raise InvalidRequestError(f"The devices {one_line(names)} must be of one kind, and each named once")
+        return devices
+    first = resolve_device(names)
+    count = 1 if first == CPU else torch.accelerator.device_count()
+    return [first] if count == 1 else [torch.device(first.type, index) for index in range(count)]
 
 
 def resolve_device(name: str) -> torch.device:

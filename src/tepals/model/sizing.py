@@ -19,7 +19,7 @@ from transformers import PreTrainedConfig
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES, PAGE_TOKENS
 from tepals.core.pages import sliding_tokens
-from tepals.model.attention.sdpa import MOST_SCORES, TRAINING_QUERIES
+from tepals.model.attention.sdpa import MOST_SCORES, TRAINING_QUERIES, has_fused_sdpa
 from tepals.model.checkpoint.prequantized import method_of, stays_quantized
 from tepals.model.families.introspect import empty_layers
 from tepals.model.families.traits import head_size, sliding_blocks
@@ -27,9 +27,10 @@ from tepals.model.linear.autotune import linear_places
 from tepals.model.linear.experts import expert_matrices
 from tepals.model.linear.quantized import tile_bytes
 from tepals.model.runners.native import NativeStep
-from tepals.model.runners.runner import packs_natively
+from tepals.model.runners.runner import PACKED_BYTES, packs_natively, splits_experts
 from tepals.model.runners.select import select
 from tepals.model.runners.tensor_parallel import split_matrices
+from tepals.model.runners.triton_support import packs_in_triton
 from tepals.model.settings import Setup
 
 USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
@@ -69,11 +70,13 @@ def _expanded_values(config: PreTrainedConfig) -> int:
     return int(2 * _heads(config) * (text.qk_nope_head_dim + text.qk_rope_head_dim + text.v_head_dim))
 
 
-def _score_bytes(config: PreTrainedConfig) -> int:
-    """What attention's scores take in a pass. Only a soft cap or sinks make it compute them outright."""
+def _score_bytes(setup: Setup) -> int:
+    """What attention's scores take in a pass, if it computes them outright."""
+    config = setup.config
+    is_fused = has_fused_sdpa(setup.device, setup.settings.dtype, head_size(config))
     has_cap = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     has_sinks = any("sink" in name for name, _ in empty_layers(config).named_parameters())
-    return 20 * MOST_SCORES if has_cap or has_sinks else 0
+    return 20 * MOST_SCORES if has_cap or has_sinks or not is_fused else 0
 
 
 def widest_output(config: PreTrainedConfig) -> int:
@@ -160,6 +163,8 @@ class BlockSize:
     loading: int  # beyond `stored`, for each block that is being loaded
     cache_token: int
     working: int  # a full pass's activations
+    on_host: int = 0  # its experts, if they stay there. No other figure includes them
+    loading_on_host: int = 0  # and what the host needs beyond them, as a block loads
     race: int = 0  # beyond `loading`, once
     libraries: int = 0  # what torch's code and buffers grow by as the first blocks load
     expanded_token: int = 0  # what a pass expands each token of its contexts into
@@ -176,11 +181,12 @@ class BlockSize:
         layer = max(empty_layers(config), key=lambda layer: sum(each.numel() for each in layer.parameters()))
         weights = sum(parameter.numel() for parameter in layer.parameters())
         # A checkpoint that bitsandbytes quantised has its experts in full precision.
-        experts = expert_matrices(layer) if setup.splits_experts and not stays_quantized(config) else []
+        experts = expert_matrices(layer) if splits_experts(setup) and not stays_quantized(config) else []
         matrices = sum(_matrix_sizes(layer) + experts)
         runner = select(setup).quickest
         weight_bytes = runner.weight_bytes(setup)
-        stored = round(matrices * weight_bytes) + (weights - matrices) * itemsize
+        hosted = sum(experts) if setup.settings.host_experts else 0
+        stored = round((matrices - hosted) * weight_bytes) + (weights - matrices) * itemsize
         # Tensor parallelism gives each device a copy of all that it does not split, such as experts.
         split = sum(matrix.weight.numel() for matrix in split_matrices(setup.text_config, layer))
         stored += (shards - 1) * (stored - round(split * weight_bytes))
@@ -191,13 +197,15 @@ class BlockSize:
         return cls(
             weights=weights * itemsize,
             stored=stored,
+            on_host=round(hosted * PACKED_BYTES[setup.settings.quant_type]),
+            loading_on_host=race if packs_as_it_reads(setup) else 2 * weights * itemsize,
             loading=loading,
             race=race,
             libraries=_LIBRARY_BYTES,
             cache_token=caches * _cached_values(config) * runner.cache_bytes(setup),
             working=shards * (pass_tokens * activations + _unpacked_bytes(setup, backward=False)),
             expanded_token=_expanded_values(config) * itemsize,
-            scores=shards * _score_bytes(config),
+            scores=shards * _score_bytes(setup),
             training=TrainingSize.of(setup) if trains else None,
             window=window,
             quantizable=matrices / weights,
@@ -241,12 +249,14 @@ class BlockSize:
 
 def packs_as_it_reads(setup: Setup) -> bool:
     """Whether each matrix goes from its file straight into a packed format."""
-    return packs_natively(setup) and not stays_quantized(setup.config) and len(setup.settings.devices) == 1
+    if packs_natively(setup):
+        return not stays_quantized(setup.config) and len(setup.settings.devices) == 1
+    return packs_in_triton(setup)
 
 
 def quantizes_experts_on_arrival(setup: Setup) -> bool:
     """Whether experts go to the device a matrix at a time. A block of them may not fit there unquantised."""
-    return setup.settings.quant_type != "none" and _has_own_memory(setup)
+    return setup.settings.quant_type != "none" and _has_own_memory(setup) and not packs_in_triton(setup)
 
 
 def _has_own_memory(setup: Setup) -> bool:

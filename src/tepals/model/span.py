@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import filterfalse
 
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ from tepals.model.attention.batch import Segment
 from tepals.model.attention.pool import PagePool, SlidingPool
 from tepals.model.families.traits import sliding_blocks
 from tepals.model.lora.lora import Lora
-from tepals.model.runners.runner import Runner
+from tepals.model.runners.runner import Launch, Runner
 from tepals.model.runners.select import select
 from tepals.model.settings import Setup, SpanSettings
 from tepals.model.sizing import BlockSize
@@ -48,7 +49,9 @@ class Span:
     def path(self) -> str:
         """Its runners and kernels, in words."""
         *quicker, last = (runner.name for runner in select(self.setup).runners)
-        return ", with ".join([f"{last} on {' and '.join(sorted(self.kernels)) or 'plain'} kernels", *quicker])
+        extras = [*reversed(quicker), *["experts on the host"] * self.settings.host_experts]
+        path = f"{last} on {' and '.join(sorted(self.kernels)) or 'plain'} kernels"
+        return f"{path}, with {' and '.join(extras)}" if extras else path
 
     def run(self, segments: Sequence[Segment], blocks: Blocks, runners: Sequence[Runner] = ()) -> list[torch.Tensor]:
         """One forward pass. Each segment goes to the quickest runner that accepts it, so an odd one slows no other.
@@ -56,11 +59,19 @@ class Span:
         Each output is on the CPU, in the dtype of its input. `runners` limits it to some of the span's.
         """
         outputs: dict[Segment, torch.Tensor] = {}
+        for launch in self.start(segments, blocks, runners):
+            outputs.update(zip(launch.segments, launch.outputs(), strict=True))
+        return [as_dtype(outputs[segment], segment.inputs.hidden.dtype) for segment in segments]
+
+    def start(self, segments: Sequence[Segment], blocks: Blocks, runners: Sequence[Runner] = ()) -> list[Launch]:
+        """`run`, without waiting for a GPU. The outputs are in the span's dtype."""
+        launches = []
         with torch.inference_mode():
             for runner in runners or self.runners:
-                if own := [segment for segment in segments if segment not in outputs and runner.accepts(segment)]:
-                    outputs.update(zip(own, runner.run(own, blocks), strict=True))
-        return [as_dtype(outputs[segment], segment.inputs.hidden.dtype) for segment in segments]
+                if own := [segment for segment in segments if runner.accepts(segment)]:
+                    launches.append(runner.start(own, blocks))
+                    segments = list(filterfalse(set(own).__contains__, segments))
+        return launches
 
     def run_uncached(self, inputs: Inputs, lora: Lora | None, blocks: Blocks) -> torch.Tensor:
         """Runs whole sequences for training. The output stays on the span's device, in its dtype."""

@@ -1,8 +1,16 @@
-"""Names the installed libraries that this release was not tested with."""
+"""The installed libraries' versions, and those that this release was not tested with."""
 
 from importlib.metadata import PackageNotFoundError, requires, version
 
 from packaging.requirements import Requirement
+
+
+def version_of(name: str) -> str:
+    """Tepals itself may run from its sources, as `make gpu` does."""
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return "not installed"
 
 
 def untested_libraries() -> list[str]:

@@ -7,10 +7,11 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 
 from tepals.core.errors import NetworkError, ProtocolError
-from tepals.core.frames import NO_TENSORS, Frame, FrameReader, RawTensor, encode_frame
+from tepals.core.frames import NO_TENSORS, Frame, FrameReader, encode_frame
 from tepals.core.limits import MAX_FRAMES_A_SECOND, MAX_HEADER_BYTES, MAX_UNSENT_BYTES
 from tepals.core.messages import Goodbye, Heartbeat, Message, Ping, Pong
 from tepals.core.sanitize import one_line
+from tepals.core.tensors import RawTensor
 
 TICK_SECONDS = 0.5
 HEARTBEAT_TICKS = 2

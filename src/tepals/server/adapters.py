@@ -8,11 +8,11 @@ from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError, InvalidRequestError
-from tepals.core.frames import RawTensor
 from tepals.core.limits import IDLE_ADAPTERS_PER_PEER, MAX_ADAPTERS
 from tepals.core.messages import Fault, Lend, RefusedError
 from tepals.core.records import MAX_NAME_LENGTH
 from tepals.core.sanitize import one_line
+from tepals.core.tensors import RawTensor
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.families.introspect import empty_layers
 from tepals.model.lora.lora import Lora

@@ -8,13 +8,18 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from tepals.core.errors import TepalsError
-from tepals.model.settings import resolve_device
+from tepals.model.faults import responds
+from tepals.model.runners.triton_support import kernel_fault
+from tepals.model.settings import resolve_devices
 from tepals.model.sizing import room_on
+from tepals.model.triton.support import predates_ampere, why_unsupported
 from tepals.model.versions import untested_libraries
 from tepals.net.node import Node, NodeConfig
+from tepals.server.gpus import why_unusable
 
 _LEAST_BYTES = 1 << 30
 
@@ -23,7 +28,7 @@ def examine(device: str, cache_dir: str | None, node_config: NodeConfig) -> Iter
     """(subject, whether it is well, finding)."""
     checks: dict[str, Callable[[], str]] = {
         "versions": _versions,
-        "device": lambda: _device(device),
+        "device": lambda: _devices(device),
         "disk": lambda: _disk(Path(cache_dir or HF_HUB_CACHE).expanduser().absolute()),
         # A throwaway identity leaves that of a running server alone.
         "network": lambda: asyncio.run(_network(replace(node_config, identity_paths=()))),
@@ -41,15 +46,29 @@ def _versions() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("tepals", "torch", "transformers", "hivemind"))
 
 
-def _device(name: str) -> str:
-    device = resolve_device(name)
-    if name == "auto" and device.type == "cpu" and shutil.which("nvidia-smi"):
-        raise TepalsError(
-            "NVIDIA's driver is here, but torch finds no GPU. Install torch's CUDA build, or use --device cpu"
-        )
+def _devices(names: str) -> str:
+    if names.partition(":")[0] in ("auto", "cuda") and (fault := why_unusable()):
+        raise TepalsError(fault)
+    return "; ".join(map(_device, resolve_devices(names)))
+
+
+def _device(device: torch.device) -> str:
+    if not responds(device):
+        raise TepalsError(f"{device} is there, but cannot compute. Reboot, or install a build of torch for this card")
     if (room := room_on(device, None)) < _LEAST_BYTES:
         raise TepalsError(f"{device} has room for only {room >> 20} MiB. Close other programs")
-    return f"{device}, with room for {room / 2**30:.1f} GiB"
+    return f"{device}, with room for {room / 2**30:.1f} GiB{_kernels(device) if device.type == 'cuda' else ''}"
+
+
+def _kernels(device: torch.device) -> str:
+    if predates_ampere(device):
+        return ", on torch's own operators"
+    if fault := why_unsupported(device, torch.bfloat16) or kernel_fault(device, torch.bfloat16):
+        raise TepalsError(
+            f"{device} would serve slowly, without our kernels: {fault}. They need the Triton that came with torch, "
+            "a C compiler and Python's headers (gcc and python3-dev)"
+        )
+    return ", on Triton's kernels"
 
 
 def _disk(cache: Path) -> str:

@@ -10,11 +10,12 @@ from transformers import PreTrainedConfig
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import Frame, RawTensor
+from tepals.core.frames import Frame
 from tepals.core.messages import Close, Fault, Lend, Open, Opening, Pass, Refusal, RefusedError, SessionMessage
 from tepals.core.scheduler import Scheduler
+from tepals.core.tensors import RawTensor
+from tepals.model.chain import Chain
 from tepals.model.lora.lora import Lora
-from tepals.model.span import Span
 from tepals.net.link import Link
 from tepals.server.adapters import Adapters
 from tepals.server.backlog import Backlog
@@ -72,7 +73,7 @@ class Handler:
             self.sessions.drop(link)
             self.training.drop(link)
 
-    def attach(self, span: Span) -> None:
+    def attach(self, span: Chain) -> None:
         """Starts taking work for a span that has been loaded."""
         self._span = span.settings.blocks
         self.unavailable = None

@@ -12,12 +12,13 @@ import msgspec
 import torch
 
 from tepals.core.errors import NetworkError, ServerError
-from tepals.core.frames import Frame, RawTensor
+from tepals.core.frames import Frame
 from tepals.core.messages import Close, Open, Refusal, Step
 from tepals.core.records import ServerRecord
+from tepals.core.tensors import RawTensor
+from tepals.model.chain import Chain
 from tepals.model.linear.autotune import machine
 from tepals.model.result_cache import remembered
-from tepals.model.span import Span
 from tepals.model.states.inputs import Inputs
 from tepals.net.dialer import Dialer
 from tepals.net.link import Link
@@ -39,12 +40,12 @@ class Speeds(msgspec.Struct, frozen=True):
     prefill: float
 
 
-async def measure_compute(span: Span, handler: Handler, model: str, *, anew: bool) -> Speeds:
+async def measure_compute(span: Chain, handler: Handler, model: str, *, anew: bool) -> Speeds:
     """Measures a span's speed, or reads a result cached for up to a week, unless `anew`. The worker must be running."""
     loop = asyncio.get_running_loop()
     settings = span.settings
     question = ["speeds", model, len(settings.blocks), str(settings.dtype), span.path, version("tepals")]
-    question += [*machine(settings.devices[0]), len(settings.devices), time.time() // _WEEK]
+    question += [*machine(settings.devices[0]), len(span.devices), time.time() // _WEEK]
 
     def measure() -> str:
         speeds = asyncio.run_coroutine_threadsafe(_time_a_session(span, handler, model), loop).result()
@@ -57,7 +58,7 @@ async def measure_compute(span: Span, handler: Handler, model: str, *, anew: boo
         return await measure_compute(span, handler, model, anew=True)
 
 
-async def _time_a_session(span: Span, handler: Handler, model: str) -> Speeds:
+async def _time_a_session(span: Chain, handler: Handler, model: str) -> Speeds:
     loop = asyncio.get_running_loop()
     replies = queue.SimpleQueue[Frame | None]()
     sessions = handler.sessions

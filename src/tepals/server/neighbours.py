@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
-from tepals.core.frames import RawTensor
 from tepals.core.messages import Step
 from tepals.core.records import ServerRecord
+from tepals.core.tensors import RawTensor
 from tepals.net.dialer import Dialer
 
 _LEAST_PAUSE_SECONDS = 1.0  # between the reads of the directory that an unknown peer triggers

@@ -1,8 +1,8 @@
-"""Turns a volunteer's flags into a span's settings, and finds what mistakes it can before anything is downloaded."""
+"""Turns a volunteer's flags into spans' settings, and finds what mistakes it can before anything is downloaded."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from transformers import PreTrainedConfig
@@ -13,121 +13,150 @@ from tepals.core.scheduler import MAX_DECODE_ROWS
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import resolve_dtype
 from tepals.model.checkpoint.prequantized import check_libraries, stays_quantized
+from tepals.model.families.introspect import empty_layers
+from tepals.model.families.traits import traits_of
 from tepals.model.families.verify import family_of
+from tepals.model.linear.experts import expert_matrices
 from tepals.model.linear.quantized import bitsandbytes
-from tepals.model.loading import load_span
 from tepals.model.lora.lora import Lora
-from tepals.model.runners.runner import packs_natively
-from tepals.model.runners.select import select
+from tepals.model.native.bindings import why_unavailable
+from tepals.model.runners.runner import first_obstacle, packs_natively
 from tepals.model.runners.tensor_parallel import check_splittable
-from tepals.model.settings import Setup, SpanSettings, resolve_device
-from tepals.model.sizing import LEAST_CACHE_TOKENS, USUAL_CACHE_TOKENS, BlockSize, fit, room_on, widest_output
-from tepals.model.span import Span
-from tepals.model.warm_up import held_on, warm_up
+from tepals.model.runners.triton_step import TritonStep
+from tepals.model.runners.triton_support import packs_in_triton, wants_matrices, why_no_matrices
+from tepals.model.settings import CPU, Setup, SpanSettings, resolve_device, resolve_devices
+from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, widest_output
+from tepals.model.triton.support import predates_ampere
 from tepals.server.adapters import read_hosted
 from tepals.server.config import ServerConfig
+from tepals.server.gpus import why_unusable
+from tepals.server.room import Part, Sizer
 
 logger = logging.getLogger(__name__)
 
 _NEARLY_ALL = 0.9
-
-_MOST_CACHE_TOKENS = 1 << 17
+_LEAST_PREFILL_TOKENS, _MOST_GPU_PREFILL_TOKENS = 128, 512
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     model: PreTrainedConfig
-    settings: SpanSettings  # a server that chooses its span has only the length of `blocks` yet
+    blocks: Blocks  # a server that chooses its span has only their number yet
+    parts: list[Part]  # one for each device that gets blocks of its own
+    prefill_tokens: tuple[int, int]  # the least and the most of a pass's budget
     pass_tokens: int
     adapters: dict[str, Lora]
-    room: int | None  # None if the volunteer's word is taken that the span fits
+
+    @property
+    def settings(self) -> SpanSettings:
+        """The first part's, with the blocks of all."""
+        return replace(self.parts[0].settings, blocks=self.blocks)
 
 
 def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
-    devices = tuple(map(resolve_device, config.tensor_parallel_devices or [config.device]))
+    groups = _device_groups(config)
     model, family = checkpoint.config(), family_of(checkpoint)
-    _check_flags(checkpoint, config, len(devices))
+    _check_flags(checkpoint, config, len(groups[0]))
     whole = Blocks(0, model.num_hidden_layers)
     count = _wanted_blocks(config, whole, checkpoint.name)
     adapters = read_hosted(config.adapters, checkpoint)
-    pass_tokens = min(MAX_DECODE_ROWS + config.prefill_tokens, config.max_batch_size or 1 << 30)
+    most_prefill = config.prefill_tokens or (_LEAST_PREFILL_TOKENS if CPU in groups[0] else _MOST_GPU_PREFILL_TOKENS)
+    pass_tokens = min(MAX_DECODE_ROWS + most_prefill, config.max_batch_size or 1 << 30)
     if config.max_chunk_size_bytes:
         pass_tokens = min(pass_tokens, max(1, config.max_chunk_size_bytes // widest_output(model)))
     settings = SpanSettings(
-        blocks=config.block_indices or Blocks(0, count or len(whole)),
-        devices=devices,
+        blocks=Blocks(0, count or len(whole)),
+        devices=groups[0],
         quant_type=config.quant_type,
-        dtype=resolve_dtype(config.torch_dtype, model),
+        dtype=_dtype(config, model, [device for group in groups for device in group]),
         cache_tokens=config.attn_cache_tokens or USUAL_CACHE_TOKENS,
-        tuned=config.kernels == "auto",
+        tuned=config.kernels != "plain",
+        triton="always" if config.kernels == "triton" else "auto",
+        host_experts=config.host_experts,
     )
-    setup = Setup.of(model, family, settings)
-    if config.quant_type != "none" and not packs_natively(setup):
+    setups = [Setup.of(model, family, replace(settings, devices=group)) for group in groups]
+    for setup in setups:
+        _check_kernels(setup)
+    parts = _parts(Sizer(config, pass_tokens), setups, count)
+    return Plan(
+        model=model,
+        blocks=config.block_indices or Blocks(0, sum(len(part.settings.blocks) for part in parts)),
+        parts=parts,
+        prefill_tokens=(config.prefill_tokens or _LEAST_PREFILL_TOKENS, most_prefill),
+        pass_tokens=pass_tokens,
+        adapters=adapters,
+    )
+
+
+def _device_groups(config: ServerConfig) -> list[tuple[torch.device, ...]]:
+    """Each group may get blocks of its own. Only tensor parallelism puts several devices in one."""
+    if config.tensor_parallel_devices:
+        return [tuple(map(resolve_device, config.tensor_parallel_devices))]
+    devices = resolve_devices(config.device)
+    if config.device == "auto" and (fault := why_unusable()):
+        logger.warning("%s", fault)
+    return [(device,) for device in devices]
+
+
+def _dtype(config: ServerConfig, model: PreTrainedConfig, devices: list[torch.device]) -> torch.dtype:
+    dtype = resolve_dtype(config.torch_dtype, model)
+    if config.torch_dtype != "auto" or dtype != torch.bfloat16:
+        return dtype
+    if any(map(predates_ampere, devices)) and not traits_of(model.get_text_config(decoder=True)).overflows_float16:
+        logger.info("Using float16, as this card has no arithmetic in bfloat16")
+        return torch.float16
+    return torch.float32 if CPU in devices and config.kernels == "triton" else dtype
+
+
+def _parts(sizer: Sizer, setups: list[Setup], count: int | None) -> list[Part]:
+    """Also offers --host_experts, where that would hold more blocks."""
+    hosting = [replace(setup, settings=replace(setup.settings, host_experts=True)) for setup in setups]
+    offered = 0
+    if not setups[0].settings.host_experts and _why_no_host_experts(hosting[0]) is None:
+        with suppress(InvalidRequestError):  # not every device reports its free memory
+            offered = sizer.capacity(hosting)
+    offer = f"With --host_experts it could hold {offered} blocks, though each would be slower"
+    try:
+        parts = sizer.divide(setups, count)
+    except InvalidRequestError as error:
+        if offered < (count or 1):
+            raise
+        raise InvalidRequestError(f"{error}. {offer}") from None
+    if count is None and offered > sum(len(part.settings.blocks) for part in parts):
+        logger.info("%s", offer)
+    return parts
+
+
+def _check_kernels(setup: Setup) -> None:
+    settings = setup.settings
+    if settings.triton == "always":
+        obstacle = TritonStep.obstacle(setup) or (why_no_matrices(setup) if wants_matrices(setup) else None)
+        if obstacle:
+            raise InvalidRequestError(f"--kernels triton cannot be used: {obstacle}")
+    if settings.host_experts and (obstacle := _why_no_host_experts(setup)):
+        raise InvalidRequestError(f"--host_experts cannot be used: {obstacle}")
+    if settings.quant_type == "none":
+        return
+    if not (packs_natively(setup) or packs_in_triton(setup) or setup.device.type == "mps"):
         bitsandbytes()
-    size_of = partial(BlockSize.of, pass_tokens=pass_tokens, trains=not config.no_training)
-
-    def measure_room() -> int:
-        return len(set(devices)) * min(room_on(device, config.max_memory) for device in devices)
-
-    room = measure_room() if count is None or config.max_memory is not None else None
-    if config.torch_dtype == "auto" and setup.device.type == "cpu":
-        # float32 is exact, and no slower on a CPU. It is taken where it costs nothing, or gets a quicker runner.
-        exact = replace(setup, settings=replace(settings, dtype=torch.float32))
-        size, free = size_of(exact), measure_room()
-        is_quicker = select(exact).quickest is not select(setup).quickest
-        if size.peak(len(settings.blocks), settings.cache_tokens) <= free:
-            setup = exact
-        elif is_quicker and size.peak(count or 1, config.attn_cache_tokens or LEAST_CACHE_TOKENS) <= free:
-            setup, room = exact, free
-    settings, size = setup.settings, size_of(setup)
-    if config.quant_type != "none" and size.quantizable < _NEARLY_ALL:
+    if (quantizable := BlockSize.of(setup).quantizable) < _NEARLY_ALL:
         logger.warning(
             "Only %.0f%% of a block is quantised: the rest is in layers that stay in %s, and is counted so",
-            *(100 * size.quantizable, settings.dtype),
+            *(100 * quantizable, settings.dtype),
         )
-    if room is not None:
-        # Blocks give way only to the cache that one session can use. What they then leave goes to the cache too.
-        usual = max(LEAST_CACHE_TOKENS, min(USUAL_CACHE_TOKENS, model.max_position_embeddings))
-        count, cache_tokens = fit(size, room, len(whole), count, config.attn_cache_tokens, usual, _most_cache(model))
-        settings = replace(settings, blocks=config.block_indices or Blocks(0, count), cache_tokens=cache_tokens)
-        logger.info("Taking %d blocks, with room for %d MiB", count, room >> 20)
-    return Plan(model=model, settings=settings, pass_tokens=pass_tokens, adapters=adapters, room=room)
 
 
-def load_first_span(checkpoint: Checkpoint, config: ServerConfig, plan: Plan, blocks: Blocks) -> Span:
-    """Loads the span, and logs why any quicker runner was passed over."""
-    settings = replace(plan.settings, blocks=blocks)
-    if plan.room is None or config.attn_cache_tokens:
-        span = load_span(checkpoint, settings)
-    else:
-        span = _load_and_fill_room(checkpoint, settings, plan.pass_tokens, plan.room, not config.no_training)
-    for name, obstacle in select(span.setup).passed_over.items():
-        logger.info("Not using %s: %s", name, obstacle)
-    return span
-
-
-def _load_and_fill_room(
-    checkpoint: Checkpoint, settings: SpanSettings, pass_tokens: int, room: int, trains: bool
-) -> Span:
-    """Gives the KV cache what the blocks and a full pass are measured to leave. The plan could only estimate them."""
-    count, before = len(settings.blocks), held_on(settings.devices)
-    span = load_span(checkpoint, replace(settings, cache_tokens=pass_tokens))
-    loaded = held_on(settings.devices)
-    stored, working = max(0, loaded - before) // count, warm_up(span, pass_tokens) - loaded
-    size = BlockSize.of(span.setup, trains=trains).as_measured(stored, working)
-    # A plan may be at its edge, and a somewhat smaller cache is better than a refusal after the download.
-    tokens = max(size.cache_in(room, count, _most_cache(span.config)), LEAST_CACHE_TOKENS // 4)
-    span.resize_cache(fit(size, room, count, count, tokens)[1])  # which refuses if even that does not fit
-    warm_up(span, 1)  # allocates the cache now, so that a lack of room is not found by a session
-    logger.info(
-        "The blocks take %d MiB and a full pass %d more, which leaves a cache of %d tokens",
-        *(stored * count >> 20, working >> 20, span.settings.cache_tokens),
-    )
-    return span
-
-
-def _most_cache(model: PreTrainedConfig) -> int:
-    return max(USUAL_CACHE_TOKENS, min(model.max_position_embeddings, _MOST_CACHE_TOKENS))
+def _why_no_host_experts(setup: Setup) -> str | None:
+    if setup.device.type in ("cpu", "mps"):
+        return f"{setup.device} has no memory apart from the host's"
+    is_lossy = setup.settings.quant_type == "none" and not setup.fits_bfloat16
+    obstacles = {
+        "each block is split over several devices": len(setup.settings.devices) > 1,
+        "this model has no experts that our kernels take": not expert_matrices(empty_layers(setup.config)),
+        "the checkpoint is quantised by bitsandbytes": stays_quantized(setup.config),
+        "it needs weights in bfloat16, or a --quant_type": is_lossy,
+    }
+    return first_obstacle(obstacles) or why_unavailable()
 
 
 def _check_flags(checkpoint: Checkpoint, config: ServerConfig, devices: int) -> None:

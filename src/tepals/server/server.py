@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -17,25 +16,26 @@ from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import CheckpointError
 from tepals.core.pages import PageAllocator
+from tepals.core.prefill_budget import PrefillBudget
 from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONLINE, ServerRecord
 from tepals.core.retry import doubling
 from tepals.core.sanitize import one_line
 from tepals.core.scheduler import Scheduler, SlidingWindow
+from tepals.model.chain import Chain
 from tepals.model.checkpoint.checkpoint import Checkpoint
-from tepals.model.loading import load_span
 from tepals.model.settings import SpanSettings
-from tepals.model.span import Span
 from tepals.model.versions import untested_libraries
 from tepals.net.dialer import Dialer
 from tepals.net.node import Node, NodeConfig
 from tepals.server.announcer import Announcer
 from tepals.server.compute import ComputeThread
 from tepals.server.config import ServerConfig
+from tepals.server.first_load import load_first_span
 from tepals.server.handler import Handler
 from tepals.server.measure import Speeds, measure_compute
 from tepals.server.neighbours import Neighbours
 from tepals.server.placer import choose_span, wait_for_better_span
-from tepals.server.plan import load_first_span, make_plan
+from tepals.server.plan import make_plan
 from tepals.server.sessions import StepJob
 from tepals.server.status import Status
 from tepals.server.worker import Worker
@@ -95,7 +95,7 @@ class Server:
         self._plan = plan = await self._compute.run(lambda: make_plan(self._checkpoint, self._config))
         model = await self._compute.run(lambda: self._checkpoint.fingerprint)
         logger.info("Model %s has the fingerprint %s", self._checkpoint.name, model)
-        self._scheduler = Scheduler[StepJob](PageAllocator(0), self._config.prefill_tokens, plan.pass_tokens)
+        self._scheduler = Scheduler[StepJob](PageAllocator(0), PrefillBudget(*plan.prefill_tokens), plan.pass_tokens)
         self._handler = Handler(self._scheduler, plan.model, model, plan.adapters, self._neighbours, self._config)
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
@@ -164,31 +164,30 @@ class Server:
             span, worker = await self._load_span(blocks, span)
             blocks = await _first(self._serve_span(span), worker.run())
 
-    async def _load_span(self, blocks: Blocks, previous: Span | None) -> tuple[Span, Worker]:
+    async def _load_span(self, blocks: Blocks, previous: Chain | None) -> tuple[Chain, Worker]:
         self._worker = None
-        settings = replace((previous or self._plan).settings, blocks=blocks)
-        devices = " and ".join(map(str, settings.devices))
-        logger.info("Loading blocks %s in %s on %s", blocks, _dtype_name(settings.dtype), devices)
+        devices = " and ".join(str(device) for part in self._plan.parts for device in part.settings.devices)
+        logger.info("Loading blocks %s in %s on %s", blocks, _dtype_name(self._plan.settings.dtype), devices)
         if previous is None:
             span = await self._compute.run(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
-            pool = span.pools[0]
+            pool = span.pool
             self._scheduler.allocator = PageAllocator(pool.pages)
             if sliding := pool.sliding:
                 self._scheduler.sliding_window = SlidingWindow(sliding.pool.window, PageAllocator(sliding.pool.pages))
         else:
-            span = await self._compute.run(lambda: load_span(self._checkpoint, settings, previous))
+            span = await self._compute.run(lambda: previous.moved(self._checkpoint, blocks))
         self._scheduler.state_tokens = await self._compute.run(span.state_tokens)
         self._worker = Worker(span, self._handler, self._compute, self._config.stall_timeout)
         self._handler.attach(span)
         return span, self._worker
 
-    async def _measure(self, span: Span) -> Speeds:
+    async def _measure(self, span: Chain) -> Speeds:
         anew = self._config.throughput != "auto"
         speeds = await measure_compute(span, self._handler, self._checkpoint.fingerprint, anew=anew)
         logger.info("Through one block, it decodes %.0f tokens/s and prefills %.0f", speeds.decode, speeds.prefill)
         return speeds
 
-    async def _serve_span(self, span: Span) -> Blocks | None:
+    async def _serve_span(self, span: Chain) -> Blocks | None:
         """Serves a span, and then drains it. Returns the blocks to move to, or None to stop."""
         announcer = self._announcer
         blocks = span.settings.blocks

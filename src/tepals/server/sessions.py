@@ -15,7 +15,6 @@ from transformers import PreTrainedConfig
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import RawTensor
 from tepals.core.messages import (
     Cancel,
     Check,
@@ -33,6 +32,7 @@ from tepals.core.messages import (
     Step,
 )
 from tepals.core.scheduler import Job, Scheduler, Session
+from tepals.core.tensors import RawTensor
 from tepals.model.attention.batch import Segment
 from tepals.model.lora.lora import Lora
 from tepals.model.states.compression import compress, is_int8

@@ -16,12 +16,12 @@ import torch
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import RawTensor
 from tepals.core.messages import Fault, Output, Pass, Refusal, RefusedError
+from tepals.core.tensors import RawTensor
+from tepals.model.chain import Chain
 from tepals.model.lora.lora import Lora
 from tepals.model.runners.backward import TrainingPass, Work
 from tepals.model.sizing import TrainingSize, room_on
-from tepals.model.span import Span
 from tepals.model.states.codec import decode, encode
 from tepals.model.states.inputs import Inputs, is_finite
 from tepals.net.link import Link
@@ -84,14 +84,14 @@ class TrainingQueue:
         self._queues: dict[str, deque[TrainingJob]] = {}  # by peer; the first is served next
         self._kept: list[TrainingJob] = []  # finished forward passes with their activations, oldest first
 
-    def attach(self, span: Span) -> None:
+    def attach(self, span: Chain) -> None:
         self._span = span
-        self._size = TrainingSize.of(span.setup)
+        self._size = TrainingSize.of(span.spans[0].setup)
         self._reserve = self._size.reserve(len(span.settings.blocks))
         self._spare = 0  # beyond the reserve, for kept activations
         if self._rules.max_memory is None:
             with suppress(InvalidRequestError):  # not every device reports its free memory
-                self._spare = max(0, min(_SPARE_BYTES, room_on(span.setup.device, None) // 4))
+                self._spare = max(0, min(_SPARE_BYTES, self._free_room() // 4))
 
     def submit(
         self, link: Link, request: Pass, tensors: Mapping[str, RawTensor], lora: Lora | None, learns: bool
@@ -177,12 +177,15 @@ class TrainingQueue:
     def _room(self) -> int:
         return self._reserve + self._spare - sum(kept.graph_bytes for kept in self._kept)
 
+    def _free_room(self) -> int:
+        return min(room_on(device, None) for device in self._span.devices)
+
     def _check_room(self, inputs: Inputs, blocks: Blocks) -> None:
         """Refuses a training pass that does not fit. It may exceed the reserve only if there is no `--max_memory`."""
         shape = inputs.rows, inputs.length, len(blocks)
         if self._size.least(*shape) <= self._reserve:
             return
-        room = self._reserve if self._rules.max_memory else room_on(self._span.settings.devices[0], None)
+        room = self._reserve if self._rules.max_memory else self._free_room()
         if self._size.least(*shape) > room:
             raise InvalidRequestError(
                 f"Training on {inputs.rows} row(s) of {inputs.length} tokens takes {self._size.least(*shape) >> 20} "

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GptOssConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GptOssConfig, Mxfp4Config
 
 from tepals.core.errors import CheckpointError
 from tepals.model import loading
@@ -90,7 +90,8 @@ def test_a_quantised_checkpoint_gives_what_transformers_makes_of_it(swarm, tmp_p
     torch.manual_seed(0)
     source = make(tmp_path / "model")
     servers = swarm.serve(source, "0:3", "3:8")
-    local = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    unfetched = {"quantization_config": Mxfp4Config(dequantize=True)} if make is mxfp4 else {}  # no kernel from the Hub
+    local = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **unfetched).requires_grad_(False)
     remote, local = swarm.client(source), local if make in (nf4, int8) else local.float()
     expected = gradients(local, tokens(1, 20))["inputs"]  # first, as bitsandbytes' are wrong after inference
     for part in local.modules():

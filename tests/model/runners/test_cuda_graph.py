@@ -12,7 +12,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 def graphed(llama, capture=None):
     """Without a GPU, or if it is given, `capture` stands in for CUDA's."""
-    span = load(llama, devices=(DEVICE,))
+    span = load(llama, devices=(DEVICE,), triton="never")
     if DEVICE.type == "cpu" or capture:
         graphs = CudaGraphs(span.setup, span.stack, span.pools, capture or (lambda compute: compute))
         span.runners = [graphs, span.runners[-1]]
@@ -29,7 +29,9 @@ def test_steps_at_the_edges_of_buckets_are_exact_whether_captured_or_not(llama):
         for rows, length in (1, 1), (3, 1), (2, 2), (1, 9):
             part = slice(rows), slice(position, position + length)
             assert_close(step(span, hidden[part], position), expected[part])
-    assert {key[:2] for key in span.runners[0]._buckets} >= {(rows, pages) for rows in (1, 4) for pages in (16, 32, 64)}
+    assert {shape for shape, _ in span.runners[0]._graphs.by_shape} >= {
+        (rows, pages) for rows in (1, 4) for pages in (16, 32, 64)
+    }
 
 
 def test_a_graph_that_is_wrong_is_never_used(llama, caplog):
@@ -42,11 +44,11 @@ def test_a_pass_that_proves_nothing_is_not_held_against_graphs(llama):
     span, hidden = graphed(llama), states(1, 1)
     step(span, hidden * 0, 0)
     assert_close(step(span, hidden, 0), local_blocks(llama, hidden, 2, 6))
-    assert span.runners[0]._buckets
+    assert span.runners[0]._graphs.by_shape
 
 
 def test_a_pass_too_large_for_any_bucket_runs_uncaptured(llama):
-    span, hidden = load(llama, devices=(DEVICE,), cache_tokens=40 * 33 * 16), states(33, 1)
+    span, hidden = load(llama, devices=(DEVICE,), triton="never", cache_tokens=40 * 33 * 16), states(33, 1)
     span.runners = [CudaGraphs(span.setup, span.stack, span.pools, lambda compute: lambda: compute() * 2)]
     assert_close(step(span, hidden, 0), local_blocks(llama, hidden, 2, 6))
-    assert not span.runners[0]._failed
+    assert not span.runners[0]._graphs.have_failed

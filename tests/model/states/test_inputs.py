@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import ITEM_BYTES, RawTensor
+from tepals.core.tensors import ITEM_BYTES, RawTensor
 from tepals.model.states.compression import compress
 from tepals.model.states.inputs import Inputs, is_finite
 from tests.models import HIDDEN, llama_config, states

@@ -21,11 +21,12 @@ from tepals.client.swarm.planner import Planner
 from tepals.client.swarm.servers import Servers
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import Frame, RawTensor
+from tepals.core.frames import Frame
 from tepals.core.limits import MAX_PAYLOAD_BYTES, MAX_ROWS
 from tepals.core.messages import Close, Fault, Output, Pass, Refusal, RefusedError
 from tepals.core.retry import Attempts
 from tepals.core.routing import RemoteSpan
+from tepals.core.tensors import RawTensor
 from tepals.model.states.codec import decode, encode
 from tepals.model.states.inputs import Inputs, is_finite
 from tepals.net.dialer import ServerLink

@@ -8,6 +8,7 @@ The tokens of all rows lie end to end, so every tensor here begins with a dimens
 | `SdpaAttention` | sdpa.py | From a gathered copy. It runs anywhere, with every feature |
 | `UncachedAttention` | sdpa.py | Never: it is for whole sequences, with gradients |
 | `NativeAttention` | native.py | In place, in C. `NarrowAttention` keeps it in bfloat16 |
+| `TritonAttention` | triton.py | In place, on a GPU. `FixedAttention` is for its graphs |
 """
 
 from abc import ABC, abstractmethod

@@ -13,6 +13,7 @@ from tepals.model.attention.pool import PagePool
 from tepals.model.attention.sdpa import shape_class
 from tepals.model.lora.lora import Lora, LoraBatch
 from tepals.model.states.inputs import Inputs
+from tepals.model.transfers import upload
 
 Backend = TypeVar("Backend", bound=AttentionBackend)
 AddPrompts = Callable[[torch.Tensor, int], torch.Tensor]  # adds deep prompts to the input of a pass's nth block
@@ -51,10 +52,14 @@ def prepare_attention(
 ) -> Backend:
     """Makes the segments' copies of pages, and gives the backend their page tables and lengths."""
     pool.copy_pages([copy for segment in segments for copy in segment.copies])
+    return backend(*rows_of(segments), pool, dtype)
+
+
+def rows_of(segments: Sequence[Segment]) -> tuple[list[Row], torch.Tensor | None]:
+    """Their rows, and for each new token whether it is attended to. None means that all are."""
     rows = [Row(pages, each.position, each.inputs.length, each.padded) for each in segments for pages in each.table]
     has_padding = any(segment.inputs.mask is not None for segment in segments)
-    attended = join([segment.inputs.attended().flatten() for segment in segments]) if has_padding else None
-    return backend(rows, attended, pool, dtype)
+    return rows, join([segment.inputs.attended().flatten() for segment in segments]) if has_padding else None
 
 
 class PackedBatch:
@@ -71,8 +76,9 @@ class PackedBatch:
         pool = pools[shard]
         self._given = segments
         self._packed = packed = sorted(segments, key=lambda each: shape_class(each.inputs.length, each.end))
-        self.hidden = join([each.inputs.hidden.flatten(0, 1).to(dtype) for each in packed]).to(pool.device)
-        self.position_ids = join([each.inputs.positions(each.position).flatten() for each in packed]).to(pool.device)
+        self.hidden = upload(join([each.inputs.hidden.flatten(0, 1).to(dtype) for each in packed]), pool.device)
+        position_ids = join([each.inputs.positions(each.position).flatten() for each in packed])
+        self.position_ids = upload(position_ids, pool.device)
         self.loras = LoraBatch.of([(each.lora, each.tokens) for each in packed], shard, len(pools))
         self._has_prompts = any(each.inputs.prompts is not None for each in packed)
         self._full = prepare_attention(backend, packed, pool, dtype)
@@ -103,7 +109,9 @@ class PackedBatch:
         for segment, end in zip(self._packed, itertools.accumulate(each.tokens for each in self._packed), strict=True):
             if (prompts := segment.inputs.prompts) is not None:
                 part = hidden.view(-1, hidden.shape[-1])[end - segment.tokens : end]
-                part.view(segment.inputs.hidden.shape)[:, : prompts.shape[2]] += prompts[nth_block].to(part)
+                part.view(segment.inputs.hidden.shape)[:, : prompts.shape[2]] += upload(
+                    prompts[nth_block].to(part.dtype), part.device
+                )
         return hidden
 
     def unpack(self, hidden: torch.Tensor) -> list[torch.Tensor]:

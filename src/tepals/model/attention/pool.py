@@ -7,6 +7,8 @@ import torch
 
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import PAGE_TOKENS
+from tepals.model.faults import is_device_error
+from tepals.model.transfers import upload
 
 
 class SlidingPool(NamedTuple):
@@ -37,10 +39,14 @@ class PagePool:
             self.blocks[block] = self._allocate(keys), self._allocate(values)
         return self.blocks[block]
 
+    def pool_of(self, block: int) -> "PagePool":
+        """This pool, or the sliding one if the block uses that."""
+        return self.sliding.pool if self.sliding and block in self.sliding.blocks else self
+
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         """Carries out copy-on-write, in every block. Each copy is (from, to)."""
         if copies:
-            sources, targets = torch.tensor(copies).to(self.device).unbind(1)
+            sources, targets = upload(torch.tensor(copies), self.device).unbind(1)
             for tensor in [self.attended, *(tensor for pair in self.blocks.values() for tensor in pair)]:
                 paged = tensor.view(self.pages, -1)
                 paged.index_copy_(0, targets, paged.index_select(0, sources))
@@ -48,7 +54,9 @@ class PagePool:
     def _allocate(self, like: torch.Tensor) -> torch.Tensor:
         try:
             return torch.empty((self.pages * PAGE_TOKENS, *like.shape[1:]), dtype=like.dtype, device=self.device)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_device_error(error):
+                raise
             raise InvalidRequestError(
                 f"A cache of {self.pages * PAGE_TOKENS} tokens does not fit on {self.device}. Lower --attn_cache_tokens"
             ) from None

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,16 @@ class Group(NamedTuple):
     length: int
     context: int
     mask: torch.Tensor | None
+
+
+@cache
+def has_fused_sdpa(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """Whether SDPA can take a mask there without its math kernel. Of accelerators, only CUDA and ROCm can be asked."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return device.type == "cpu"
+    heads, mask = (torch.zeros(1, 1, 16, width, dtype=dtype, device=device) for width in (size, 16))
+    call = torch.backends.cuda.SDPAParams(heads, heads, heads, mask, 0.0, False, False)
+    return torch.backends.cuda.can_use_efficient_attention(call)
 
 
 def shape_class(length: int, end: int) -> tuple[int, int]:
@@ -134,10 +145,13 @@ def _chunks(states: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 def attend(
     group: Group, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
 ) -> torch.Tensor:
-    """Attention for one group. SDPA has no soft cap or sinks, so with those the scores are computed outright."""
+    """Attention for one group. SDPA has no soft cap or sinks, so with those the scores are computed outright.
+
+    So they are where SDPA has only its math kernel, which would hold them all at once, and widen the whole context.
+    """
     rows, length, context, mask = group
     heads, size = keys.shape[-2:]
-    is_plain = scoring.softcap is None and scoring.sinks is None
+    is_plain = scoring.softcap is None and scoring.sinks is None and has_fused_sdpa(keys.device, keys.dtype, size)
     keys = keys.view(rows, context, heads, size).transpose(1, 2)
     values = values.view(rows, context, heads, -1).transpose(1, 2)
     if length == 1 and is_plain:

@@ -18,7 +18,6 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from tepals.core.errors import CheckpointError
 from tepals.core.sanitize import one_line
-from tepals.model.checkpoint.disk_cache import DiskCache
 from tepals.model.checkpoint.hub import HubRepository, Published, missing_file_error
 from tepals.model.checkpoint.stored import StoredFile, StoredTensor
 from tepals.model.families.introspect import as_language_model, find_layers, skeleton
@@ -192,6 +191,8 @@ class Checkpoint:
             return
         path = self.folder / name
         blob = self.folder.parents[1] / "blobs" / published.sha256
+        from tepals.model.checkpoint.disk_cache import DiskCache
+
         disk_cache = DiskCache(self.folder.parents[2], self.max_disk_space)
         with disk_cache.holding(path, blob, published.size, partial(self._hub.resume_download, name, published)):
             if _sha256(self.file(name)) != published.sha256:

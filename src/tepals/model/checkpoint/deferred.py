@@ -50,7 +50,7 @@ class DeferredMatrices:
             weight, bias = matrix_of(getattr(parent, name))
             if readers := self._readers.get(weight.data_ptr()):
                 readers = [partial(_transposed, readers)] if weight.stride(0) == 0 else readers
-                parent.add_module(name, DeferredLinear(readers, weight.shape, bias, self._dtype))
+                parent.add_module(name, DeferredLinear(readers, weight.shape, bias, weight.new_empty(0)))
                 missing.discard(weight.data_ptr())
         return not missing
 

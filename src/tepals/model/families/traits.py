@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from msgspec import Struct
 from transformers import PreTrainedConfig
 
 # paged: sessions share passes and a pool of pages. session: each has transformers' own cache, and passes of its own.
@@ -11,7 +10,8 @@ from transformers import PreTrainedConfig
 CacheKind = Literal["paged", "session", "stepwise"]
 
 
-class Family(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Family:
     """What the tiny-model trial found: how a model can be split, and still give the same results."""
 
     cache: CacheKind
@@ -25,11 +25,13 @@ class Traits:
 
     embeds_plainly: bool = False  # nothing scales or shifts its embeddings before the first block
     ill_conditioned: bool = False  # summing in another order moves float32 logits by more than 1e-3
+    overflows_float16: bool = False  # its states are too large for that
     sees_images: bool = False  # they enter as embeddings, so that the blocks need to know nothing of them
 
 
 _TRAITS = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "smollm3"], Traits(embeds_plainly=True)),
+    **dict.fromkeys(["gemma2", "gemma3_text", "gpt_oss"], Traits(overflows_float16=True)),
     "gpt2": Traits(ill_conditioned=True),
     "llava": Traits(sees_images=True),
     "mistral3": Traits(sees_images=True),

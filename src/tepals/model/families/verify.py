@@ -5,12 +5,10 @@ import itertools
 import json
 import logging
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
-import msgspec
 import torch
 from transformers import PreTrainedConfig
 
@@ -37,6 +35,7 @@ from tepals.model.runners.hf_paged import StockBlocks
 from tepals.model.settings import CPU, Setup, SpanSettings
 from tepals.model.span import Span
 from tepals.model.states.inputs import Inputs
+from tepals.model.versions import version_of
 
 logger = logging.getLogger(__name__)
 
@@ -50,19 +49,18 @@ _TOLERANCE = 1e-3  # of the logits' spread. Rounding stays far below it, and a f
 def family_of(checkpoint: Checkpoint) -> Family:
     """The trial's result for this checkpoint. It needs no weights, and is remembered."""
     config = checkpoint.config()
-    versions = [version(name) for name in ("tepals", "transformers", "torch")]
+    versions = [version_of(name) for name in ("tepals", "transformers", "torch")]
 
     def ask() -> str:
         try:
-            return msgspec.json.encode(examine(config)).decode()
+            return json.dumps(asdict(examine(config)))
         except CheckpointError as error:
             raise CheckpointError(f"{checkpoint.source} ({config.model_type}) cannot be served: {error}") from error
 
+    answer = remembered(["family", json.loads(config.to_json_string()), versions], ask)
     try:
-        return msgspec.json.decode(
-            remembered(["family", json.loads(config.to_json_string()), versions], ask), type=Family
-        )
-    except msgspec.DecodeError:
+        return Family(**json.loads(answer))
+    except (ValueError, TypeError):
         return examine(config)
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from tepals.model.faults import is_device_error, is_out_of_memory
 from tepals.model.linear.deferred import DeferredLinear
 from tepals.model.linear.kernels import KERNELS, Kernel, KernelLinear, Native
 from tepals.model.result_cache import remembered
@@ -60,7 +61,9 @@ def tune(
     def choose(weight: torch.Tensor, bias: torch.Tensor | None) -> Kernel:
         """Every matrix is checked, since one may hold values that the sample did not."""
         checked = (_checked(candidate, _Matrix(weight, bias)) for candidate in ranked)
-        return next(filter(None, checked), None) or Kernel(weight, bias)
+        if (kernel := next(filter(None, checked), None)) is None and Kernel not in rivals:
+            logger.warning("A matrix of %s stays in %s, as no quantised kernel takes it", [*weight.shape], weight.dtype)
+        return kernel or Kernel(weight, bias)
 
     return install(module, choose)
 
@@ -100,7 +103,7 @@ def linear_places(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 def matrix_of(layer: nn.Linear | Conv1D | DeferredLinear) -> _Matrix:
-    if isinstance(layer, DeferredLinear):  # only the native kernels meet one, and they read it by rows
+    if isinstance(layer, DeferredLinear):  # only our own kernels meet one, and they read it by rows
         return _Matrix(cast(torch.Tensor, layer.table()), layer.bias)
     weight = layer.weight.detach()
     return _Matrix(weight.t() if isinstance(layer, Conv1D) else weight, layer.bias)
@@ -137,6 +140,8 @@ def _checked(candidate: type[Kernel], matrix: _Matrix) -> Kernel | None:
             if not (kernel(states) - expected).norm() <= allowed:
                 return None
     except (RuntimeError, AttributeError, OverflowError) as error:  # this build or processor lacks it
+        if is_out_of_memory(error) or is_device_error(error):
+            raise
         logger.debug("The %s kernel cannot run: %s", candidate.name, error)
         return None
     return kernel

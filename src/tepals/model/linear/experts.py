@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 from torch import nn
@@ -12,6 +12,14 @@ from tepals.model.linear.kernels import frozen_linear
 _MATRICES = ("gate_up_proj", "down_proj")
 
 
+class Stacks(Protocol):
+    """All of a block's experts, in kernels that run them at once."""
+
+    def run(
+        self, hidden: torch.Tensor, chosen: torch.Tensor, activate: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor: ...
+
+
 class SplitExperts(nn.Module):
     """Has the forward of transformers' experts. It reads only those that are chosen, each once for all its tokens."""
 
@@ -19,16 +27,37 @@ class SplitExperts(nn.Module):
         """Takes the weights out of `stock`, with no copy."""
         super().__init__()
         self.gate_up, self.down = (nn.ModuleList(_take_matrices(stock, name)) for name in _MATRICES)
+        self.stacks: Stacks | None = None
+        self.is_on_host = False
         self._activate = activate
+
+    def use_stacks(self, stacks: Stacks) -> None:
+        """They have no backward, so training still goes expert by expert."""
+        self.stacks = stacks
+
+    def stay_on_host(self) -> None:
+        """From now on the experts do not move with their block, and its tokens come to them."""
+        self.is_on_host = True
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        return self if self.is_on_host else super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`chosen` and `weights` are [tokens, top k]."""
-        experts, order = chosen.flatten().sort(stable=True)
-        used, counts = (each.tolist() for each in experts.cpu().unique_consecutive(return_counts=True))
-        parts = zip(used, hidden[order // chosen.shape[1]].split(counts), strict=True)
-        outputs = [self.down[expert](self._activate(self.gate_up[expert](rows))) for expert, rows in parts]
-        by_token = torch.cat(outputs)[order.argsort()].view(*chosen.shape, -1)
-        return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+        if self.is_on_host:
+            return self._mixed(hidden.cpu().float(), chosen.cpu(), weights.cpu()).to(hidden)
+        return self._mixed(hidden, chosen, weights).to(hidden.dtype)
+
+    def _mixed(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if self.stacks is not None and not (hidden.requires_grad and torch.is_grad_enabled()):
+            by_choice = self.stacks.run(hidden, chosen, self._activate)
+        else:
+            experts, order = chosen.flatten().sort(stable=True)
+            used, counts = (each.tolist() for each in experts.cpu().unique_consecutive(return_counts=True))
+            parts = zip(used, hidden[order // chosen.shape[1]].split(counts), strict=True)
+            outputs = [self.down[expert](self._activate(self.gate_up[expert](rows))) for expert, rows in parts]
+            by_choice = torch.cat(outputs)[order.argsort()]
+        return (by_choice.view(*chosen.shape, -1) * weights[..., None]).sum(1)
 
 
 class Llama4Experts(SplitExperts):

@@ -6,13 +6,14 @@ scale, so that one session's outliers would spoil the others.
 
 import copy
 import logging
-import sys
+from collections.abc import Callable, Sequence
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from tepals.core.extras import import_extra
+from tepals.core.extras import hidden, import_extra
 from tepals.model.linear.kernels import Kernel, Native
 
 _GROUP = 64  # weights that share a scale, in 4 bits
@@ -24,19 +25,20 @@ _FUSED_ROWS = 4  # on CUDA, bitsandbytes multiplies this many without dequantisi
 def bitsandbytes() -> Any:
     """Imports bitsandbytes with the `kernels` package hidden: on some CPUs it would fetch code from the Hub by it."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    hidden = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
+    with hidden("kernels"):
         return import_extra("bitsandbytes", "quantization")
-    finally:
-        del sys.modules["kernels"]
-        if hidden is not None:
-            sys.modules["kernels"] = hidden
 
 
 def tile_bytes(device: torch.device) -> int:
     """The most that dequantising takes, as it is done a tile at a time. On a CPU it makes several wide temporaries."""
     return 32 * _CPU_TILE_WEIGHTS if device.type == "cpu" else 4 * _ACCELERATOR_TILE_WEIGHTS
+
+
+def tile_slices(count: int, width: int, device: torch.device) -> list[slice]:
+    """Cuts `count` rows or columns, each of `width` weights, into tiles."""
+    weights = _CPU_TILE_WEIGHTS if device.type == "cpu" else _ACCELERATOR_TILE_WEIGHTS
+    step = max(1, weights // width // _GROUP) * _GROUP
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 class _Quantized(Kernel):
@@ -59,10 +61,14 @@ class _Quantized(Kernel):
         raise NotImplementedError
 
     def _tiles(self, count: int, width: int) -> list[slice]:
-        """Cuts `count` rows or columns, each of `width` weights, into tiles."""
-        weights = _CPU_TILE_WEIGHTS if self.device.type == "cpu" else _ACCELERATOR_TILE_WEIGHTS
-        step = max(1, weights // width // _GROUP) * _GROUP
-        return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+        return tile_slices(count, width, self.device)
+
+    def _by_tiles(
+        self, weight: torch.Tensor, quantize: Callable[[torch.Tensor], Sequence[torch.Tensor]]
+    ) -> list[torch.Tensor]:
+        """Each of `quantize`'s results for the whole matrix, with no more than a tile of it ever widened."""
+        tiles = [quantize(weight[outputs]) for outputs in self._tiles(*weight.shape)]
+        return [torch.cat(parts) for parts in zip(*tiles, strict=True)]
 
     def unpack(self) -> torch.Tensor:
         return self._dequantized(slice(0, self._outputs))[:, : self._inputs]
@@ -78,7 +84,14 @@ class _Quantized(Kernel):
         return product if self.bias is None else product + self.bias
 
 
-class BnbInt8(_Quantized):
+class _Bnb(_Quantized):
+    @classmethod
+    def is_available(cls, device: torch.device) -> bool:
+        """On a Mac, bitsandbytes would fetch a kernel from the Hub at its first use, and run it."""
+        return device.type != "mps" and find_spec("bitsandbytes") is not None
+
+
+class BnbInt8(_Bnb):
     """LLM.int8(): a scale for each output, with the input's outliers kept in 16 bits."""
 
     name = "bitsandbytes-int8"
@@ -90,8 +103,7 @@ class BnbInt8(_Quantized):
         state.has_fp16_weights = False
         state.is_training = False
         quantize = bitsandbytes().functional.int8_vectorwise_quant
-        tiles = [quantize(weight[outputs].half().contiguous())[:2] for outputs in self._tiles(*weight.shape)]
-        state.CB, state.SCB = map(torch.cat, zip(*tiles, strict=True))
+        state.CB, state.SCB = self._by_tiles(weight, lambda rows: quantize(rows.half().contiguous())[:2])
         return state
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
@@ -102,7 +114,7 @@ class BnbInt8(_Quantized):
         return levels.to(self.dtype).mul_(self.stored.SCB[outputs, None] / 127)
 
 
-class BnbNf4(_Quantized):
+class BnbNf4(_Bnb):
     """bitsandbytes' NF4: sixteen levels at a normal distribution's quantiles, with a scale for each group."""
 
     name = "bitsandbytes-nf4"
@@ -131,15 +143,18 @@ class BnbNf4(_Quantized):
 
 
 class PackedInt8(_Quantized):
-    """torch's weight-only int8 product, with a scale for each output. It is vectorised only for bfloat16 inputs."""
+    """torch's weight-only int8 product, with a scale for each output. A CPU's is vectorised only for bfloat16."""
 
     name = "packed8"
     tolerance = 0.1
-    cpu_only = True
 
     def _pack(self, weight: torch.Tensor) -> Any:
-        scales = (weight.abs().amax(1).float() / 127).clamp(min=1e-30).bfloat16()
-        return (weight / scales.float()[:, None]).round_().clamp_(-127, 127).to(torch.int8).contiguous(), scales
+        return self._by_tiles(weight, self._quantized)
+
+    @staticmethod
+    def _quantized(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scales = (rows.abs().amax(1).float() / 127).clamp(min=1e-30).bfloat16()
+        return (rows / scales.float()[:, None]).round_().clamp_(-127, 127).to(torch.int8).contiguous(), scales
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
         return torch._weight_int8pack_mm(rows.bfloat16().contiguous(), *self.stored)
@@ -154,22 +169,32 @@ class PackedInt4(_Quantized):
 
     name = "packed4"
     tolerance = 0.3
-    cpu_only = True
 
     def _pack(self, weight: torch.Tensor) -> Any:
-        groups = weight.float().reshape(len(weight), -1, _GROUP)
+        pairs, steps_and_middles = self._by_tiles(weight, self._quantized)
+        if weight.is_cpu:
+            levels = torch.stack([pairs >> 4, pairs & 15], 2).flatten(1).int()
+            packed = torch._convert_weight_to_int4pack_for_cpu(levels, 1)
+        else:
+            packed = torch._convert_weight_to_int4pack(pairs, _GROUP // 16)
+        return packed, _GROUP, steps_and_middles.transpose(0, 1).contiguous()
+
+    @staticmethod
+    def _quantized(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two levels a byte, with the first in its upper half, and each group's step and middle."""
+        groups = rows.float().reshape(len(rows), -1, _GROUP)
         low, high = groups.aminmax(dim=2, keepdim=True)
         step = ((high - low) / 15).clamp(min=1e-30)
-        levels = ((groups - low) / step).round_().int().reshape(weight.shape).contiguous()
-        steps_and_middles = torch.cat([step, low + 8 * step], 2).transpose(0, 1).contiguous().bfloat16()
-        return torch._convert_weight_to_int4pack_for_cpu(levels, 1), _GROUP, steps_and_middles
+        levels = (groups - low).div_(step).round_().to(torch.uint8).reshape(len(rows), -1, 2)
+        return levels[..., 0] * 16 + levels[..., 1], torch.cat([step, low + 8 * step], 2).bfloat16()
 
     def _product(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch._weight_int4pack_mm_for_cpu(rows.bfloat16().contiguous(), *self.stored)
+        multiply = torch._weight_int4pack_mm_for_cpu if rows.is_cpu else torch._weight_int4pack_mm
+        return multiply(rows.bfloat16().contiguous(), *self.stored)
 
     def _columns(self, inputs: slice) -> torch.Tensor:
         """Some columns of the matrix. Its layout is private to torch, so rows of the identity pick them out."""
-        identity = torch.zeros(inputs.stop - inputs.start, self._inputs, dtype=torch.bfloat16)
+        identity = torch.zeros(inputs.stop - inputs.start, self._inputs, dtype=torch.bfloat16, device=self.device)
         identity.diagonal(inputs.start).fill_(1)
         return self._product(self._padded(identity)).t().to(self.dtype)
 

@@ -1,5 +1,7 @@
 """LoRA adapters as plain tensors, applied to a span's matrices without merging, so that a pass can mix adapters."""
 
+from __future__ import annotations
+
 import hashlib
 import itertools
 import math
@@ -9,9 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
 import torch
 from torch import nn
 from torch.nn.functional import linear
@@ -20,10 +21,12 @@ from transformers.pytorch_utils import Conv1D
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import MAX_LORA_LAYERS, MAX_PAYLOAD_BYTES, MAX_RANK
-from tepals.core.messages import LoraLayer
 from tepals.core.sanitize import one_line
 from tepals.model.states.codec import encode
 from tepals.model.states.inputs import is_finite
+
+if TYPE_CHECKING:
+    from tepals.core.messages import LoraLayer
 
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x27BB2EE687B0B0FD)  # of the dropout hash: odd, with their bits well spread
 _EXPERT_MATRIX = re.compile(r"\.\d+\.")  # it gets only its routed tokens, and not in the pass's order
@@ -48,6 +51,8 @@ class Lora:
     @cached_property
     def digest(self) -> str:
         """A hash of the layers and weights, by which peers name the adapter."""
+        import msgspec
+
         digest = hashlib.sha256(msgspec.msgpack.encode(self.layers))
         digest.update(encode(self.weights).data)
         return digest.hexdigest()[:32]
@@ -75,7 +80,7 @@ class Lora:
         start, end = (sum(layer.size for layer in self.layers if layer.block < at) for at in (blocks.start, blocks.end))
         return slice(start, end)
 
-    def within(self, blocks: Blocks) -> "Lora | None":
+    def within(self, blocks: Blocks) -> Lora | None:
         """The adapter's part for these blocks, or None if it targets none of them."""
         layers = tuple(layer for layer in self.layers if layer.block in blocks.indices)
         return replace(self, layers=layers, weights=self.weights[self.place_of(blocks)]) if layers else None
@@ -164,7 +169,7 @@ class LoraBatch:
     shards: int = 1
 
     @classmethod
-    def of(cls, parts: Sequence[tuple[Lora | None, int]], shard: int = 0, shards: int = 1) -> "LoraBatch | None":
+    def of(cls, parts: Sequence[tuple[Lora | None, int]], shard: int = 0, shards: int = 1) -> LoraBatch | None:
         """Merges neighbouring parts that have the same adapter. None if no part has one."""
         runs = [(lora, sum(size for _, size in run)) for lora, run in itertools.groupby(parts, lambda part: part[0])]
         return cls(runs, shard, shards) if any(lora for lora, _ in runs) else None

@@ -1,11 +1,11 @@
-"""Decode steps as CUDA graphs: one launch for a pass, in place of a dozen for each block.
+"""Decode steps of the fused layers as CUDA graphs, for a card without Triton: one launch for a pass.
 
 A graph has fixed shapes and addresses, so passes are rounded up to buckets of rows and context, each with its own
 buffers. The host sends two small pinned tensors, and waits only for the result.
 """
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -16,43 +16,14 @@ from tepals.model.attention.batch import Segment, join
 from tepals.model.attention.pool import PagePool
 from tepals.model.attention.sdpa import Group, attend
 from tepals.model.families.traits import has_experts, sliding_blocks
+from tepals.model.runners.capture import Capture, Compute, Graphs, cuda_capture
 from tepals.model.runners.fused import Fused
 from tepals.model.runners.fused_block import FusedBlocks
 from tepals.model.runners.runner import first_obstacle
 from tepals.model.settings import Setup
 
-logger = logging.getLogger(__name__)
-
-Compute = Callable[[], torch.Tensor]
-Capture = Callable[[Compute], Compute]
-
 MAX_ROWS, LEAST_PAGES = 32, 16
-MAX_PART_BUCKETS = 32  # for parts of the span, which clients choose freely. Those for all of it are few
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # as it sums over another context
-
-
-def cuda_capture(device: torch.device) -> Capture:
-    """Returns a function that captures graphs. They share one memory pool and one stream, as one runs at a time."""
-    memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-
-    def capture(compute: Compute) -> Compute:
-        with torch.cuda.device(device):
-            graph = torch.cuda.CUDAGraph()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                compute()  # libraries allocate their workspaces at first use, which a capture forbids
-            torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
-                output = compute()
-
-        def replay() -> torch.Tensor:
-            with torch.cuda.device(device):
-                graph.replay()
-            return output
-
-        return replay
-
-    return capture
 
 
 class _Bucket(AttentionBackend):
@@ -127,45 +98,32 @@ class CudaGraphs(Fused):
     ) -> None:
         super().__init__(setup, stack, pools)
         self._capture = capture or cuda_capture(pools[0].device)
-        self._buckets: dict[tuple[int, int, Blocks], tuple[_Bucket, Compute]] = {}  # by rows, pages and blocks
-        self._failed = False
+        self._graphs = Graphs[tuple[_Bucket, Compute]](len(stack.held))
 
     def accepts(self, segment: Segment) -> bool:
         extras = segment.lora, segment.inputs.prompts, segment.inputs.mask
         is_plain_decode = segment.inputs.length == 1 and not segment.copies and all(each is None for each in extras)
-        return is_plain_decode and not self._failed
+        return is_plain_decode and not self._graphs.have_failed
 
     def run(self, segments: Sequence[Segment], blocks: Blocks) -> Sequence[torch.Tensor]:
         sizes, longest = [len(each.table) for each in segments], max(len(each.table[0]) for each in segments)
-        key = _power_of_two(sum(sizes)), _power_of_two(max(longest, LEAST_PAGES)), blocks
-        if key not in self._buckets and self._has_room_for(*key):
-            try:
-                self._buckets[key] = self._new_bucket(segments, *key)
-            except (torch.OutOfMemoryError, FloatingPointError):  # a later pass may do better
-                pass
-            except RuntimeError as error:
-                logger.warning("Steps will run uncaptured, as a graph cannot be used: %s", error)
-                self._failed = True
-        if key not in self._buckets:
+        shape = _power_of_two(sum(sizes)), _power_of_two(max(longest, LEAST_PAGES))
+        if (graph := self._graphs.get(shape, blocks, partial(self._new_bucket, segments, *shape, blocks))) is None:
             return super().run(segments, blocks)
-        bucket, replay = self._buckets[key]
+        bucket, replay = graph
         bucket.fill(segments)
         return replay()[: sum(sizes), None].to("cpu", copy=True).split_with_sizes(sizes)
 
-    def _has_room_for(self, rows: int, pages: int, blocks: Blocks) -> bool:
-        # Gathering the contexts may take no more memory than it does in an uncaptured pass.
-        if rows > MAX_ROWS or rows * pages > 2 * self._pools[0].pages:
-            return False
-        whole = len(self._stack.held)
-        return len(blocks) == whole or sum(len(each) < whole for *_, each in self._buckets) < MAX_PART_BUCKETS
-
     def _new_bucket(
         self, segments: Sequence[Segment], rows: int, pages: int, blocks: Blocks
-    ) -> tuple[_Bucket, Compute]:
+    ) -> tuple[_Bucket, Compute] | None:
         """Captures a graph, and checks it on this pass. That writes only at its own positions, so it can run again."""
+        # Gathering the contexts may take no more memory than it does in an uncaptured pass.
+        if rows > MAX_ROWS or rows * pages > 2 * self._pools[0].pages:
+            return None
         expected = torch.cat(list(super().run(segments, blocks)))[:, 0].float()
-        if not 0 < float(expected.norm()) < torch.inf:
-            raise FloatingPointError("nothing can be checked against this pass")
+        if not 0 < float(expected.norm()) < torch.inf:  # nothing can be checked against it, so a later pass must do
+            return None
         dtype = self._setup.settings.dtype
         bucket = _Bucket(self._pools[0], rows, pages, expected.shape[1], dtype)
         bucket.fill(segments)

@@ -21,7 +21,7 @@ from tepals.model.settings import Setup
 
 def native_attention(setup: Setup) -> type[NativeAttention] | None:
     """The C backend that suits these settings, if one does."""
-    if setup.device.type != "cpu" or setup.settings.dtype != torch.float32:
+    if setup.device.type != "cpu" or setup.settings.dtype != torch.float32 or setup.settings.triton == "always":
         return None
     if head_size(setup.config) > MAX_HEAD_SIZE or why_unavailable():
         return None

@@ -49,7 +49,7 @@ def _stacked(*parts: Any) -> nn.Module:
     bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
     if all(isinstance(part, DeferredLinear) for part in parts):
         shape = sum(part.out_features for part in parts), parts[0].in_features
-        return DeferredLinear([reader for part in parts for reader in part.readers], shape, bias, parts[0].dtype)
+        return DeferredLinear([reader for part in parts for reader in part.readers], shape, bias, parts[0].like)
     return frozen_linear(torch.cat([part.weight for part in parts]), bias)
 
 
@@ -86,7 +86,7 @@ class FusedBlock(nn.Module):
         self, hidden: torch.Tensor, rope: _RopeTables, attention: AttentionBackend, loras: LoraBatch | None
     ) -> torch.Tensor:
         spec = self.spec
-        qkv = self._product("qkv", hidden, loras).view(len(hidden), -1, spec.head_size)
+        qkv = self.product("qkv", hidden, loras).view(len(hidden), -1, spec.head_size)
         if "query" in spec.norms:
             queries, keys, values = qkv.split_with_sizes((spec.heads, spec.key_heads, spec.key_heads), 1)
             qkv = torch.cat([self._norm("query", queries), self._norm("key", keys), values], 1)
@@ -96,7 +96,7 @@ class FusedBlock(nn.Module):
         both = rope.rotate(both, spec.rope) if spec.rope else both
         queries, keys = both.split_with_sizes((spec.heads, spec.key_heads), 1)
         keys, values = attention.store(spec.number, keys, values)
-        return self._product("out", attention.attend(queries, keys, values, self.scoring), loras)
+        return self.product("out", attention.attend(queries, keys, values, self.scoring), loras)
 
     def _mlp(self, hidden: torch.Tensor, loras: LoraBatch | None) -> torch.Tensor:
         if not self.spec.routing:
@@ -106,8 +106,8 @@ class FusedBlock(nn.Module):
         return routed + self._dense(hidden, loras) if "down" in self.spec.products else routed
 
     def _dense(self, hidden: torch.Tensor, loras: LoraBatch | None) -> torch.Tensor:
-        gate, up = self._product("gate_up", hidden, loras).chunk(2, 1)
-        return self._product("down", self._activation(gate) * up, loras)
+        gate, up = self.product("gate_up", hidden, loras).chunk(2, 1)
+        return self.product("down", self._activation(gate) * up, loras)
 
     def _norm(self, place: str, states: torch.Tensor) -> torch.Tensor:
         if (gain := self.spec.norms.get(place)) is None:
@@ -117,7 +117,7 @@ class FusedBlock(nn.Module):
         runs = states.reshape(-1, len(gain)).to(gain.dtype)
         return torch.rms_norm(runs, gain.shape, gain, self.spec.epsilon).view(states.shape).to(states.dtype)
 
-    def _product(self, name: str, states: torch.Tensor, loras: LoraBatch | None) -> torch.Tensor:
+    def product(self, name: str, states: torch.Tensor, loras: LoraBatch | None) -> torch.Tensor:
         product: torch.Tensor = getattr(self, name).forward(states)
         block, targets = self.spec.number, self.spec.products[name]
         if loras is None or loras.targets(block).isdisjoint(targets):

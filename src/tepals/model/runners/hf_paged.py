@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from tepals.core.blocks import Blocks
 from tepals.model.attention.batch import AddPrompts, PackedBatch, no_prompts
 from tepals.model.attention.hf_adapter import PACKED_ATTENTION, packed_cache
+from tepals.model.attention.pool import PagePool
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.deferred import DeferredMatrices
 from tepals.model.checkpoint.partial_load import load_pruned
@@ -30,7 +31,8 @@ from tepals.model.families.introspect import (
 )
 from tepals.model.families.traits import Family, short_rope_limit
 from tepals.model.lora.lora import LoraBatch
-from tepals.model.runners.runner import PagedRunner
+from tepals.model.runners.runner import PagedRunner, triton_attention
+from tepals.model.runners.triton_support import why_no_attention
 from tepals.model.settings import Setup
 
 
@@ -174,6 +176,11 @@ class HfPaged(PagedRunner):
     @classmethod
     def obstacle(cls, setup: Setup) -> str | None:
         return None if setup.family.cache == "paged" else "a tiny model of this kind was not exact on a paged cache"
+
+    def __init__(self, setup: Setup, stack: StockBlocks, pools: Sequence[PagePool]) -> None:
+        super().__init__(setup, stack, pools)
+        if why_no_attention(setup) is None:
+            self._backend = triton_attention()
 
     def _forward(self, batches: Sequence[PackedBatch], blocks: Blocks) -> torch.Tensor:
         return self._stack.forward(batches[0], blocks)

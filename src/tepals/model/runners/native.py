@@ -36,6 +36,8 @@ class NativeStep(Fused):
     def obstacle(cls, setup: Setup) -> str | None:
         if setup.device.type != "cpu":
             return f"it needs a CPU, and the device is {setup.device}"
+        if setup.settings.triton == "always":
+            return "--kernels triton asks for Triton"
         if obstacle := super().obstacle(setup):
             return obstacle
         config, settings = setup.text_config, setup.settings
@@ -99,8 +101,7 @@ class NativeStep(Fused):
     def _describe(self, block: FusedBlock, gating: Gating) -> c.Block:
         """Whatever the block lacks is left as zeros."""
         spec, (pool,) = block.spec, self._pools
-        pool = pool.sliding.pool if pool.sliding and spec.window else pool
-        cache = self._backend.cache_of(pool, spec.number, spec.key_heads, spec.head_size)
+        cache = self._backend.cache_of(pool.pool_of(spec.number), spec.number, spec.key_heads, spec.head_size)
         rope = spec.rope
         return c.Block(
             **{name: getattr(block, name).kernel.stored.matrix for name in spec.products},

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
@@ -17,10 +17,19 @@ from tepals.model.checkpoint.prequantized import published_quant_type, stays_qua
 from tepals.model.families.traits import traits_of
 from tepals.model.linear.autotune import BLOCK_WORKLOAD, install, tune
 from tepals.model.linear.quantized import NATIVE_QUANTIZED, QUANTIZED
+from tepals.model.runners.triton_support import BITS, packs_in_triton
 from tepals.model.settings import Setup
 
 _QUANTIZED_BYTES = {"int8": 1.02, "nf4": 0.57}  # a weight, with its part of the scales
-_NATIVE_QUANTIZED_BYTES = {"int8": 8.5 / 8, "nf4": 5 / 8}
+PACKED_BYTES = {"none": 2.0, "int8": 8.5 / 8, "nf4": 5 / 8}  # the same, in our own formats
+
+
+class Launch(NamedTuple):
+    """A runner's part of a pass, which a GPU may still be computing."""
+
+    segments: Sequence[Segment]
+    outputs: Callable[[], Sequence[torch.Tensor]]  # waits for each segment's, on any thread
+    wait: Callable[[], None] = lambda: None  # until the device is free, which is a little sooner
 
 
 class Runner(ABC):
@@ -29,6 +38,7 @@ class Runner(ABC):
     name: ClassVar[str]  # as the log puts it
     accepts_all: ClassVar[bool] = True  # if not, a later runner that shares its weights gets the other segments
     batches: ClassVar[bool] = True  # whether a pass may have the segments of several sessions
+    overlaps: ClassVar[bool] = False  # whether `start` returns before its pass has ended
 
     @classmethod
     @abstractmethod
@@ -38,8 +48,8 @@ class Runner(ABC):
     @classmethod
     def weight_bytes(cls, setup: Setup) -> float:
         """The most that a weight of a matrix takes, once it is loaded."""
-        if packs_natively(setup):
-            return _NATIVE_QUANTIZED_BYTES[setup.settings.quant_type]
+        if packs_natively(setup) or (setup.settings.quant_type != "none" and packs_in_triton(setup)):
+            return PACKED_BYTES[setup.settings.quant_type]
         quant_type = published_quant_type(setup.config) or setup.settings.quant_type
         return _QUANTIZED_BYTES.get(quant_type, setup.settings.dtype.itemsize)
 
@@ -61,6 +71,10 @@ class Runner(ABC):
     def install_kernels(cls, blocks: nn.Module, setup: Setup, model_id: str) -> Counter[str]:
         """Moves the matrices to the quickest kernel of the width that is asked for. Returns how many run on each."""
         settings = setup.settings
+        if packs_in_triton(setup):
+            from tepals.model.linear.triton import install_triton
+
+            return install_triton(blocks, BITS[settings.quant_type])
         if packs_natively(setup):
             return install(blocks, NATIVE_QUANTIZED[settings.quant_type])
         if settings.quant_type != "none":
@@ -82,6 +96,11 @@ class Runner(ABC):
     @abstractmethod
     def run(self, segments: Sequence[Segment], blocks: Blocks) -> Sequence[torch.Tensor]:
         """One forward pass. Returns each segment's output, on the CPU."""
+
+    def start(self, segments: Sequence[Segment], blocks: Blocks) -> Launch:
+        """`run`, without waiting for the device if the runner `overlaps`."""
+        outputs = self.run(segments, blocks)
+        return Launch(segments, lambda: outputs)
 
     @abstractmethod
     def run_uncached(self, segment: Segment, blocks: Blocks) -> torch.Tensor:
@@ -116,8 +135,22 @@ class PagedRunner(Runner):
 
 def packs_natively(setup: Setup) -> bool:
     """Whether the matrices are to be quantised by our own C code, which needs no bitsandbytes."""
-    kernel = NATIVE_QUANTIZED.get(setup.settings.quant_type)
-    return kernel is not None and setup.settings.tuned and all(map(kernel.is_available, setup.settings.devices))
+    settings = setup.settings
+    kernel = NATIVE_QUANTIZED.get(settings.quant_type) if settings.tuned and settings.triton != "always" else None
+    return kernel is not None and all(map(kernel.is_available, settings.devices))
+
+
+def splits_experts(setup: Setup) -> bool:
+    """Whether experts go on our kernels. If not, they keep transformers' grouped product."""
+    settings = setup.settings
+    is_native = settings.host_experts or (settings.tuned and setup.device.type == "cpu")
+    return settings.quant_type != "none" or is_native or packs_in_triton(setup)
+
+
+def triton_attention() -> type[AttentionBackend]:
+    from tepals.model.attention.triton import TritonAttention
+
+    return TritonAttention
 
 
 def first_obstacle(obstacles: Mapping[str, object]) -> str | None:

@@ -13,11 +13,15 @@ from tepals.model.runners.hf_paged import HfPaged
 from tepals.model.runners.native import NativeStep
 from tepals.model.runners.runner import Runner
 from tepals.model.runners.tensor_parallel import TensorParallel
+from tepals.model.runners.triton_graph import TritonGraphs
+from tepals.model.runners.triton_step import TritonStep
 from tepals.model.settings import Setup
 
 RUNNERS: tuple[type[Runner], ...] = (  # quickest first
     NativeStep,  # all of a pass in one call to C
-    CudaGraphs,  # all of a decode pass in one launch
+    TritonGraphs,  # decode steps and draft windows, in one launch
+    TritonStep,  # our own block, in Triton kernels
+    CudaGraphs,  # decode steps of the next row, in one launch
     Fused,  # our own block, in torch
     TensorParallel,  # transformers' layers, split over devices
     HfPaged,  # transformers' layers, on our paged KV cache
@@ -39,6 +43,8 @@ class Selection:
 def select(setup: Setup) -> Selection:
     selection = Selection([], {})
     for runner in RUNNERS:
+        if selection.runners and not issubclass(selection.quickest, runner):
+            continue
         if (obstacle := runner.obstacle(setup)) is None:
             selection.runners.append(runner)
             if runner.accepts_all:

@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import ITEM_BYTES, RawTensor
+from tepals.core.tensors import ITEM_BYTES, RawTensor
 
 _SMALL_BYTES = 32 << 10
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_BYTES}

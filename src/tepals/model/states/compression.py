@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import RawTensor
+from tepals.core.tensors import RawTensor
 from tepals.model.states.codec import decode, encode
 
 _VALUES_PER_OUTLIER = 64  # one value in this many travels exactly

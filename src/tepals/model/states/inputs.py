@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
-from tepals.core.frames import RawTensor
 from tepals.core.limits import MAX_ROWS
+from tepals.core.tensors import RawTensor
 from tepals.model.states.codec import decode, encode, small_bytes
 from tepals.model.states.compression import compress, expand
 

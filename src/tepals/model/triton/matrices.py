@@ -1,0 +1,215 @@
+"""A stack of matrices of one shape, as the products read it, with the kernels that pack and unpack one.
+
+The formats are the CPU's (native/packed.h), found by the same search. Each group of 32 inputs has a bfloat16 scale. In
+4 bits it also has a bfloat16 offset, and a weight is `code * scale + offset`. In 8 bits it is `(code - 128) * scale`.
+
+Only the order differs. Here a row's codes lie input by input, in 32-bit words, from the lowest bits up.
+
+The way that `load_tile` is written decides whether Triton keeps a tile in registers, or trades it between threads in
+every turn of a product's loop. tests/model/triton/test_targets.py watches for that.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+
+from tepals.model.triton.launch import IS_INTERPRETED, launch
+
+GROUP = tl.constexpr(32)
+_GROUPS_TILE = 1024 if IS_INTERPRETED else 16  # the interpreter pays for each program, not each weight
+_UNPACK_OUTPUTS, _UNPACK_INPUTS = 32, 128
+
+
+@dataclass(frozen=True)
+class Matrices:
+    inputs: int
+    bits: int  # 4 or 8. 0 is unquantised, in the dtype of the states
+    weights: torch.Tensor  # [matrices, outputs, words], or [matrices, outputs, inputs] if unquantised
+    grids: torch.Tensor | None  # [matrices, outputs, groups]: a scale's bits, and in 4 bits the offset's above them
+    biases: torch.Tensor | None  # [matrices, outputs]
+
+    @classmethod
+    def empty(
+        cls, shape: tuple[int, int, int], bits: int, like: torch.Tensor, biases: torch.Tensor | None = None
+    ) -> Self:
+        """`shape` is [matrices, outputs, inputs], and `like` has the device and dtype of the states."""
+        count, outputs, inputs = shape
+        if not bits:
+            return cls(inputs, bits, like.new_empty(shape), None, biases)
+        groups = triton.cdiv(inputs, GROUP.value)
+        weights = like.new_empty(count, outputs, groups * bits, dtype=torch.int32)
+        grids = like.new_empty(count, outputs, groups, dtype=torch.int32 if bits == 4 else torch.int16)
+        return cls(inputs, bits, weights, grids, biases)
+
+    @property
+    def outputs(self) -> int:
+        return self.weights.shape[1]
+
+    def part(self, nth: int, outputs: slice = slice(None)) -> Self:
+        """A view of one matrix, or of some of its outputs."""
+        weights, grids, biases = (
+            None if each is None else each[nth : nth + 1, outputs] for each in (self.weights, self.grids, self.biases)
+        )
+        assert weights is not None
+        return replace(self, weights=weights, grids=grids, biases=biases)
+
+    def fill(self, rows: torch.Tensor) -> None:
+        """Packs `rows`, which are [outputs, inputs] on any device, into a stack of one."""
+        if self.grids is None:
+            self.weights[0] = rows
+            return
+        rows, groups = rows.to(self.weights.device).contiguous(), self.grids.numel()
+        grid = (triton.cdiv(groups, _GROUPS_TILE),)
+        launch(_quantize, grid, rows, self.weights, self.grids, groups, self.inputs, self.bits, _GROUPS_TILE)
+
+    def dense(self, dtype: torch.dtype) -> torch.Tensor:
+        """A stack of one, as [outputs, inputs]."""
+        if self.grids is None:
+            return self.weights[0]
+        rows = self.weights.new_empty(self.outputs, self.inputs, dtype=dtype)
+        grid = triton.cdiv(self.outputs, _UNPACK_OUTPUTS), triton.cdiv(self.inputs, _UNPACK_INPUTS)
+        sizes = self.outputs, self.inputs, self.bits, _UNPACK_OUTPUTS, _UNPACK_INPUTS
+        launch(_unpack, grid, rows, self.weights, self.grids, *sizes)
+        return rows
+
+
+@triton.jit
+def _code(words: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """The code at bit SHIFT, as a float, less 128 in 8 bits.
+
+    A GPU converts integers at an eighth of the speed of this: the code stays where it is, under an exponent that makes
+    its last bit worth one.
+    """
+    if SHIFT >= 16:
+        words = words.to(tl.uint32, bitcast=True) >> 16
+    PLACE: tl.constexpr = SHIFT % 16
+    # The id is always 0. It keeps the exponent in a register, so that masking and setting it are one instruction.
+    exponent = (150 - PLACE + tl.program_id(2)) << 23
+    biased = (words & ((2**BITS - 1) << PLACE) | exponent).to(tl.float32, bitcast=True)
+    return biased - (2.0 ** (23 - PLACE) + (128 if BITS == 8 else 0))
+
+
+@triton.jit
+def _four_codes(words: tl.tensor, FIRST: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """One from each byte, in two new dimensions."""
+    even = tl.join(_code(words, FIRST, BITS), _code(words, FIRST + 16, BITS))
+    return tl.join(even, tl.join(_code(words, FIRST + 8, BITS), _code(words, FIRST + 24, BITS)))
+
+
+@triton.jit
+def load_tile(
+    weights: tl.tensor,
+    grids: tl.tensor,
+    lines: tl.tensor,
+    first: tl.tensor,
+    inputs: tl.tensor,
+    BITS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """The weights of some `lines` of the stack, for INPUTS inputs from `first` on. Any past the end are finite."""
+    if BITS == 0:
+        at = first + tl.arange(0, INPUTS)[None, :]
+        tile = tl.load(weights + lines[:, None] * inputs + at, at < inputs, 0.0)
+    else:
+        groups = (inputs + GROUP - 1) // GROUP
+        word = first // GROUP * BITS + tl.arange(0, INPUTS * BITS // 32)[None, :]
+        words = tl.load(weights + lines[:, None] * groups * BITS + word, word < groups * BITS, 0)
+        group = first // GROUP + tl.arange(0, INPUTS // GROUP)[None, :]
+        grid = tl.load(grids + lines[:, None] * groups + group, group < groups, 0).to(tl.int32)[:, :, None]
+        codes = _four_codes(words, 0, BITS)
+        if BITS == 4:
+            codes = tl.join(codes, _four_codes(words, 4, BITS))
+        values = tl.reshape(codes, (lines.shape[0], INPUTS // GROUP, GROUP)) * (grid << 16).to(tl.float32, bitcast=True)
+        if BITS == 4:
+            values += (grid >> 16 << 16).to(tl.float32, bitcast=True)
+        tile = tl.reshape(values, (lines.shape[0], INPUTS))
+    return tile
+
+
+@triton.jit(do_not_specialize=["outputs"], do_not_specialize_on_alignment=["grids"])
+def _unpack(
+    rows: tl.tensor,
+    weights: tl.tensor,
+    grids: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    BITS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    lines = tl.program_id(0).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
+    first = tl.program_id(1) * INPUTS
+    tile = load_tile(weights, grids, tl.minimum(lines, outputs - 1), first, inputs, BITS, INPUTS)
+    at = first + tl.arange(0, INPUTS)[None, :]
+    tl.store(rows + lines[:, None] * inputs + at, tile, (lines[:, None] < outputs) & (at < inputs))
+
+
+@triton.jit
+def _to_bfloat16(values: tl.tensor) -> tl.tensor:
+    """Rounds to the nearest, and stays in float32."""
+    bits = values.to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _reciprocal(values: tl.tensor) -> tl.tensor:
+    return tl.where(values > 1e-30, 1 / tl.maximum(values, 1e-30), 0.0)
+
+
+@triton.jit
+def _nearest_codes(values: tl.tensor, scale: tl.tensor, offset: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    return tl.floor(tl.minimum(tl.maximum((values - offset[:, None]) * _reciprocal(scale)[:, None], 0.0), TOP) + 0.5)
+
+
+@triton.jit
+def _refitted(values: tl.tensor, mean: tl.tensor, scale: tl.tensor, offset: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """One turn of Lloyd's algorithm: gives each weight its nearest code, and fits a grid to those by least squares."""
+    codes = _nearest_codes(values, scale, offset, 15.0)
+    total = tl.sum(codes, 1)
+    spread = tl.sum(codes * codes, 1) - total * total / GROUP
+    scale = _to_bfloat16(tl.sum(codes * (values - mean[:, None]), 1) * _reciprocal(spread))
+    return scale, _to_bfloat16(mean - scale * total / GROUP)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["grids"])
+def _quantize(
+    rows: tl.tensor,
+    weights: tl.tensor,
+    grids: tl.tensor,
+    count: tl.tensor,
+    inputs: tl.tensor,
+    BITS: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """Takes GROUPS of the `count` groups, and keeps the grid with the least error among those that it tries."""
+    TOP: tl.constexpr = 2.0**BITS - 1
+    groups = (inputs + GROUP - 1) // GROUP
+    group = tl.minimum(tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS), count - 1)
+    at = tl.minimum((group % groups)[:, None] * GROUP + tl.arange(0, GROUP)[None, :], inputs - 1)
+    values = tl.load(rows + (group // groups)[:, None] * inputs + at).to(tl.float32)
+    low, high, mean = tl.min(values, 1), tl.max(values, 1), tl.sum(values, 1) / GROUP
+    best_scale, best_offset, least = tl.zeros_like(low), low, tl.full(low.shape, float("inf"), tl.float32)
+    for attempt in range(17 if BITS == 4 else 4):
+        if BITS == 8:  # the few scales from the one that just reaches the largest weight
+            reaching = _to_bfloat16(tl.maximum(high, -low) / 127).to(tl.int32, bitcast=True)
+            scale = (reaching + attempt * 0x10000).to(tl.float32, bitcast=True)
+            offset = scale * -128
+        elif attempt < 16:  # grids whose ends lie a little inside or outside the extremes
+            below, above, step = 0.3 * (attempt // 4 - 1), 0.3 * (attempt % 4 - 1), (high - low) / 15
+            scale, offset = _refitted(values, mean, step * (1 - (below + above) / 15), low + step * below)
+        else:
+            scale, offset = _refitted(values, mean, best_scale, best_offset)
+        misses = _nearest_codes(values, scale, offset, TOP) * scale[:, None] + offset[:, None] - values
+        error = tl.sum(misses * misses, 1)
+        best_scale = tl.where(error < least, scale, best_scale)
+        best_offset = tl.where(error < least, offset, best_offset)
+        least = tl.minimum(error, least)
+    grid = best_scale.to(tl.int32, bitcast=True) >> 16 & 0xFFFF
+    tl.store(grids + group, grid | best_offset.to(tl.int32, bitcast=True) if BITS == 4 else grid)
+    codes = _nearest_codes(values, best_scale, best_offset, TOP).to(tl.int32)
+    shifts = tl.arange(0, 32 // BITS)[None, None, :] * BITS
+    words = tl.sum(tl.reshape(codes, (GROUPS, BITS, 32 // BITS)) << shifts, 2)
+    tl.store(weights + group[:, None] * BITS + tl.arange(0, BITS)[None, :], words)

@@ -1,0 +1,140 @@
+"""Products with packed matrices: a dense one, or the experts that a pass's tokens have chosen.
+
+A program expands a tile of the matrix as it reads it. One row is bound by memory, and is summed without tensor cores.
+Unlike on the CPU, the states are not rounded to 8 bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tepals.model.triton.launch import launch
+from tepals.model.triton.matrices import GROUP, Matrices, load_tile
+
+
+class Tile(NamedTuple):
+    """What one program computes at a time."""
+
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int = 4
+    stages: int = 3
+
+
+_ROW_OUTPUTS, _ROW_BITS = 16, 4096  # of each output at a time: a warp loads them in one instruction
+_FEW, _MANY = Tile(16, 64, 128), Tile(128, 128, 64, warps=8)
+_FLOAT32 = Tile(16, 32, 32, stages=2)  # it has no tensor cores, as it uses no TF32
+_MOST_FEW_ROWS = 64
+
+
+class Choices(NamedTuple):
+    """Each token's experts. A choice is a place in the flattened `experts`, and has a row in each product."""
+
+    experts: torch.Tensor  # [tokens, top k], of int32
+    order: torch.Tensor | None = None  # [tiles, rows]: the choices, sorted into tiles of one expert. -1 fills a tile
+
+
+def tile_for(rows: float, dtype: torch.dtype) -> Tile:
+    """For so many rows a matrix, on average."""
+    if dtype == torch.float32:
+        return _FLOAT32
+    return _FEW if rows <= _MOST_FEW_ROWS else _MANY
+
+
+def multiply(states: torch.Tensor, matrices: Matrices, choices: Choices | None = None) -> torch.Tensor:
+    """[rows, inputs] to [rows, outputs]. With `choices`, `states` has a row for each token, or one for each choice."""
+    experts, order = choices or (None, None)
+    rows = len(states) if experts is None else experts.numel()
+    product = states.new_empty(rows, matrices.outputs)
+    operands = product, states.contiguous(), matrices.weights, matrices.grids, matrices.biases, experts
+    sizes = rows // len(states), matrices.outputs, matrices.inputs, matrices.bits
+    if order is None and (rows == 1 or experts is not None):
+        grid = triton.cdiv(matrices.outputs, _ROW_OUTPUTS), rows
+        launch(_row_product, grid, *operands, *sizes, _ROW_OUTPUTS, _ROW_BITS // (matrices.bits or 8 * states.itemsize))
+        return product
+    tile = tile_for(rows if order is None else order.shape[1], states.dtype)
+    grid = triton.cdiv(rows, tile.rows) if order is None else len(order), triton.cdiv(matrices.outputs, tile.outputs)
+    launch(_tile_product, grid, *operands, order, rows, *sizes, *tile[:3], num_warps=tile.warps, num_stages=tile.stages)
+    return product
+
+
+@triton.jit(do_not_specialize=["repeats"])
+def _row_product(
+    product: tl.tensor,
+    states: tl.tensor,
+    weights: tl.tensor,
+    grids: tl.tensor,
+    biases: tl.tensor,
+    experts: tl.tensor,
+    repeats: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    BITS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    row = tl.program_id(1)
+    own = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    lines = tl.minimum(own, outputs - 1).to(tl.int64)
+    if experts is not None:
+        expert = tl.load(experts + row)
+        if expert < 0:
+            return
+        lines += expert * outputs
+    states += row // repeats * inputs
+    sums = tl.zeros((OUTPUTS, INPUTS // GROUP), tl.float32)
+    # With stages, the next tiles are on their way while this one is summed.
+    for first in tl.range(0, inputs, INPUTS, num_stages=3):
+        at = first + tl.arange(0, INPUTS)[None, :]
+        given = tl.load(states + at, at < inputs, 0.0).to(tl.float32)
+        terms = load_tile(weights, grids, lines, first, inputs, BITS, INPUTS).to(tl.float32) * given
+        sums += tl.sum(tl.reshape(terms, (OUTPUTS, INPUTS // GROUP, GROUP)), 2)
+    total = tl.sum(sums, 1)
+    if biases is not None:
+        total += tl.load(biases + lines).to(tl.float32)
+    tl.store(product + row * outputs + own, total, own < outputs)
+
+
+@triton.jit(do_not_specialize=["count", "repeats"])
+def _tile_product(
+    product: tl.tensor,
+    states: tl.tensor,
+    weights: tl.tensor,
+    grids: tl.tensor,
+    biases: tl.tensor,
+    experts: tl.tensor,
+    order: tl.tensor,
+    count: tl.tensor,
+    repeats: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    BITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    lines = tl.minimum(own, outputs - 1).to(tl.int64)
+    if experts is not None:
+        leader = tl.load(order + tl.program_id(0) * ROWS)
+        if leader < 0:
+            return
+        lines += tl.load(experts + leader) * outputs
+        rows = tl.load(order + rows)
+    is_row = (rows >= 0) & (rows < count)
+    rows = tl.where(is_row, rows, 0).to(tl.int64)
+    states += (rows // repeats * inputs)[None, :]
+    # The matrix is the left operand, which is the one that tensor cores can take from registers.
+    sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    for first in range(0, inputs, INPUTS):
+        at = first + tl.arange(0, INPUTS)[:, None]
+        given = tl.load(states + at, at < inputs, 0.0)
+        tile = load_tile(weights, grids, lines, first, inputs, BITS, INPUTS).to(given.dtype)
+        sums = tl.dot(tile, given, sums, input_precision="ieee")
+    if biases is not None:
+        sums += tl.load(biases + lines).to(tl.float32)[:, None]
+    tl.store(product + rows[None, :] * outputs + own[:, None], sums, is_row[None, :] & (own[:, None] < outputs))
