@@ -19,10 +19,9 @@ test: $(INSTALLED)
 fuzz: $(INSTALLED)
 	FUZZ=1 $(BIN)/python -m pytest --numprocesses auto --timeout 0 -m hypothesis $(ARGS)
 
-# Needs no hivemind and no .venv: CONTRIBUTING.md has the install command.
+# Needs no .venv, network or weights: CONTRIBUTING.md says what it does need.
 gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest --confcutdir tests/model tests/model/runners/test_cuda_graph.py tests/model/test_device.py
-	PYTHONPATH=src $(PYTHON) -m benchmarks.span $(ARGS)
+	PYTHONPATH=src:$(PYTHONPATH) $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -43,4 +43,6 @@ def write_weights(checkpoint):
             tensors[f"model.layers.{block}.{name}"] = values.view(like.shape).add_("norm" in name)
         save_file(tensors, Path(checkpoint.source, file := f"block{block}.safetensors"))
         files |= dict.fromkeys(tensors, file)
-    Path(checkpoint.source, "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    Path(checkpoint.source, "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )

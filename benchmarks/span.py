@@ -6,7 +6,6 @@ import time
 
 import torch
 
-from tepals.cli import options
 from tepals.core.blocks import Blocks
 from tepals.core.pages import pages_for
 from tepals.model.attention.batch import Segment
@@ -32,17 +31,18 @@ def seconds(work, repeats=15):
 
 
 def bandwidth(device):
-    """Bytes a second, of the quickest plain read that torch has."""
+    """Bytes a second, of the quickest plain read that torch has. A GPU reads several times for each wait."""
     table, row = torch.ones(1 << 16, 2048, device=device), torch.ones(2048, device=device)
-    reads = table.sum, table.max, lambda: (table @ row)[0]
-    return max(table.nbytes / seconds(lambda read=read: float(read()), 5) for read in reads)
+    reads, turns = (table.sum, table.max, lambda: (table @ row)[0]), 1 if device.type == "cpu" else 20
+    return max(turns * table.nbytes / seconds(lambda r=r: float([r() for _ in range(turns)][-1]), 5) for r in reads)
 
 
-def bytes_read(span):
-    """The weights that one token reads in a block. It leaves out the experts that it does not choose."""
+def bytes_read(span, tokens=1):
+    """The weights that a pass reads in a block. It leaves out the experts that none of its tokens chooses."""
     config, size = span.setup.text_config, BlockSize.of(span.setup)
     experts = max(map(expert_weights, empty_layers(span.config)))
-    unchosen = experts and experts * (1 - config.num_experts_per_tok / config.num_local_experts)
+    count = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
+    unchosen = experts and experts * (1 - config.num_experts_per_tok / count) ** tokens
     stored = size.stored / 2 if "packed16" in span.kernels and span.settings.dtype == torch.float32 else size.stored
     return stored * (1 - unchosen * span.settings.dtype.itemsize / size.weights)
 
@@ -52,7 +52,7 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--torch_dtype", default="float32")
-    parser.add_argument("--quant_type", type=options.quant_type, default="none")
+    parser.add_argument("--quant_type", choices=["none", "int8", "nf4"], default="none")
     parser.add_argument("--tuned_only", action="store_true", help="leave out the stock layers")
     args = parser.parse_args()
     checkpoint, device = Checkpoint(args.model), resolve_device(args.device)

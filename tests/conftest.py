@@ -28,7 +28,10 @@ settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_
 settings.load_profile("fuzz" if os.environ.get("FUZZ") else "tepals")
 
 
-_SLOW_FIRST = "demo failover families real_weights serving lifecycle training real_training chaos nat page mixed_swarm"
+_SLOW_FIRST = """
+    targets triton_step demo failover families real_weights serving lifecycle sizing training real_training chaos nat
+    page mixed_swarm gpu_servers
+"""
 _SLOW_FIXTURES = {"swarm", "shared", "steady", "babbler", "chromium"}
 
 

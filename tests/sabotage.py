@@ -16,6 +16,7 @@ from tepals.core.scheduler import Scheduler
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.span import Span
 from tepals.model.states.codec import decode, encode
+from tepals.model.transfers import Download
 from tepals.net import directory
 from tepals.net.libp2p import DHTLocalStorage
 from tepals.net.link import Link
@@ -70,6 +71,40 @@ def gated(gate):
 
     submit = Scheduler.submit
     Scheduler.submit = lambda *args: (submit(*args), _log("step queued"))
+
+
+def holds_outputs(tokens, gate):
+    """The output of a pass with so many tokens does not reach the host while the file `gate` exists."""
+    result = Download.result
+
+    def held(download):
+        if len(output := result(download)) == tokens:
+            _log("an output is held")
+            while Path(gate).exists():
+                time.sleep(0.01)
+        return output
+
+    Download.result = held
+
+
+def device_fails(gate, is_sticky):
+    """Once the file `gate` exists, every pass raises a driver's error. If it is sticky, so does all other work."""
+
+    def fail(*_, **__):
+        if Path(gate).exists():
+            if is_sticky:
+                torch.ones = fail
+            raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    _before_each_pass(fail)
+
+
+def has_memory_for_tokens(most):
+    def act(segments):
+        if sum(segment.tokens for segment in segments) > most:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    _before_each_pass(act)
 
 
 def logs_passes(seconds=0):

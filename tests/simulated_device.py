@@ -1,4 +1,7 @@
-"""An accelerator named `sim`, which computes real values on the CPU and, like CUDA, refuses to mix devices."""
+"""An accelerator named `sim`, which computes real values on the CPU and, like CUDA, refuses to mix devices.
+
+There are as many as are named: `sim:0`, `sim:1` and so on.
+"""
 
 import threading
 
@@ -19,11 +22,11 @@ class _OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, values):
+    def __new__(cls, values, device):
         # Views of weights are made outside inference mode's rules, so none of these may be an inference tensor.
         with torch.inference_mode(False):
             tensor = torch.Tensor._make_wrapper_subclass(
-                cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device="sim:0"
+                cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=device
             )
         tensor.on_cpu = values
         return tensor
@@ -43,11 +46,13 @@ def _compute(func, args, kwargs):
         with _Device():
             return func.decompose(*args, **kwargs)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    on_device = any(isinstance(tensor, _OnDevice) for tensor in tensors)
-    if on_device and func not in _TRANSFERS and any(not isinstance(t, _OnDevice) and t.ndim for t in tensors):
-        raise RuntimeError(f"{func} was given tensors on both sim:0 and cpu")
+    places = sorted({str(each.device) for each in tensors if each.ndim or isinstance(each, _OnDevice)}, reverse=True)
+    on_device = next((place for place in places if place.startswith("sim")), None)
+    if on_device and func not in _TRANSFERS and len(places) > 1:
+        raise RuntimeError(f"{func} was given tensors on both {' and '.join(places)}")
     if kwargs.get("device") is not None:
-        on_device = torch.device(kwargs["device"]).type == "sim"
+        wanted = torch.device(kwargs["device"])
+        on_device = f"sim:{wanted.index or 0}" if wanted.type == "sim" else None
         kwargs = kwargs | {"device": "cpu"} if on_device else kwargs
     plain_args, kwargs = tree_map(lambda leaf: leaf.on_cpu if isinstance(leaf, _OnDevice) else leaf, (args, kwargs))
     if func is torch.ops.aten.histc.default:  # on an accelerator it is given integers, which a CPU's refuses
@@ -55,7 +60,9 @@ def _compute(func, args, kwargs):
     result = func(*plain_args, **kwargs)
     if func._schema.is_mutable:
         return args[0]
-    return tree_map(lambda leaf: _OnDevice(leaf) if on_device and isinstance(leaf, torch.Tensor) else leaf, result)
+    return tree_map(
+        lambda leaf: _OnDevice(leaf, on_device) if on_device and isinstance(leaf, torch.Tensor) else leaf, result
+    )
 
 
 def install_with_room_for(weights):
@@ -63,10 +70,10 @@ def install_with_room_for(weights):
     install()
     make = _OnDevice.__new__
 
-    def make_if_small(cls, values):
+    def make_if_small(cls, values, device):
         if values.untyped_storage().nbytes() >= weights * values.itemsize:
             raise torch.OutOfMemoryError(f"sim:0 has no room for {list(values.shape)}")
-        return make(cls, values)
+        return make(cls, values, device)
 
     _OnDevice.__new__ = staticmethod(make_if_small)
 
@@ -77,7 +84,7 @@ def install(misplace=None):
     run_thread, run_span, make_pool = threading.Thread.run, Span.run, PagePool.__init__
 
     def run_on_device(thread):
-        with _Device():
+        with _Device(), torch.autograd.set_multithreading_enabled(False):  # autograd has a thread only for sim:0
             run_thread(thread)
 
     def run_and_inspect(span, segments, *arguments):
@@ -90,7 +97,7 @@ def install(misplace=None):
         if span.setup.family.cache != "paged":
             layers = [vars(layer) for layer in segments[0].memory["past"].cache.layers]
             cache = [leaf for leaf in tree_leaves(layers) if isinstance(leaf, torch.Tensor) and leaf.ndim]
-        assert len(cache) > 1 and {tensor.device.type for tensor in cache} == {"sim"}
+        assert len(cache) > 1 and {tensor.device for tensor in cache} == {span.setup.device}
         return outputs
 
     def tensor(values, make=torch.tensor, device=None, **options):
@@ -99,6 +106,7 @@ def install(misplace=None):
 
     _device_constructors()  # it remembers the real function, by which transformers knows when it is building a skeleton
     torch.tensor = tensor
+    torch.accelerator.memory_reserved = lambda _: 0
     threading.Thread.run, Span.run = run_on_device, run_and_inspect
     if misplace == "cache":
         PagePool._allocate = lambda pool, like: torch.empty(pool.pages * 16, *like.shape[1:], dtype=like.dtype)

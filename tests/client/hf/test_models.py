@@ -12,6 +12,7 @@ from tokenizers.models import WordLevel
 from transformers import DynamicCache, GenerationConfig, PreTrainedTokenizerFast, TextIteratorStreamer, pipeline
 
 import tepals
+from tepals.model.families.introspect import CACHE_KEY
 from tests.models import HIDDEN, LIMIT, VOCAB, assert_close, assert_same, exactly, local_model, states, tokens
 
 MODES = {
@@ -115,7 +116,7 @@ def test_even_padded_positions_score_as_they_do_locally(pair, side):
 def test_the_returned_cache_continues_the_sequence(pair, use_cache):
     remote, local = pair
     ids = tokens(2, 12)
-    cache = remote(ids[:, :9], use_cache=use_cache).cache
+    cache = remote(ids[:, :9], use_cache=use_cache)[CACHE_KEY]
     assert_close(remote(ids[:, 9:], cache=cache).logits, local(ids).logits[:, 9:])
     cache.crop(-2)
     assert_close(remote(ids[:, 10:], past_key_values=cache).logits, local(ids).logits[:, 10:])
@@ -123,7 +124,7 @@ def test_the_returned_cache_continues_the_sequence(pair, use_cache):
 
 def test_the_cache_that_generate_returns_can_be_resumed(remote, local):
     first = remote.generate(tokens(1, 5), return_dict_in_generate=True, **exactly(6))
-    resumed = remote.generate(first.sequences, cache=first.cache, **exactly(6))
+    resumed = remote.generate(first.sequences, cache=first[CACHE_KEY], **exactly(6))
     assert_same(resumed, local.generate(tokens(1, 5), **exactly(12)))
 
 

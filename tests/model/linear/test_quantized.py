@@ -2,15 +2,19 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import linear
 
 import tepals
+from tepals.core.errors import InvalidRequestError
 from tepals.core.extras import import_extra
 from tepals.model.linear import quantized
+from tepals.model.linear.autotune import tune
 from tepals.model.linear.kernels import KERNELS, KernelLinear
 from tepals.model.linear.quantized import NATIVE_QUANTIZED, QUANTIZED
 from tepals.model.native import panels
 from tests.models import assert_close, tokens
+from tests.spans import load
 from tests.swarm import record_of
 from tests.training import assert_near, gradients
 
@@ -102,3 +106,26 @@ def test_an_outlier_spoils_only_its_own_group_and_nan_only_its_own_row(mode):
     states[0, 5], states[1, 40] = 1e6, torch.nan
     spoiled = kernel(states)
     assert torch.equal(spoiled[::2], clean[::2]) and spoiled[1].isnan().all()
+
+
+def test_running_out_of_memory_while_quantising_is_an_error_and_not_a_matrix_left_whole(llama, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(quantized._Quantized, "_by_tiles", full)
+    with pytest.raises(InvalidRequestError, match=r"ran out of memory while loading blocks 2:6.*--num_blocks"):
+        load(llama, quant_type="int8", tuned=False)
+
+
+def test_a_matrix_that_no_quantised_kernel_takes_is_named(caplog):
+    layers = torch.nn.ModuleList([torch.nn.Linear(64, 3)]).requires_grad_(False)
+    assert tune(layers, "odd", {1: 1.0}, [quantized.PackedInt4]) == {"plain": 1}
+    assert "A matrix of [3, 64] stays in torch.float32" in caplog.text
+
+
+@pytest.mark.parametrize("kernel", [quantized.PackedInt8, quantized.PackedInt4])
+def test_torchs_own_packed_products_are_called_as_an_accelerator_wants(kernel):
+    """Fake tensors have no values, but check shapes and dtypes as CUDA's and MPS's operators do."""
+    with FakeTensorMode():
+        weight, states = (torch.empty(rows, 200, dtype=torch.float16, device="meta") for rows in (48, 3))
+        assert kernel(weight, None)(states).shape == (3, 48)

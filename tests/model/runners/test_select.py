@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING
 
+from benchmarks.cards import cards_with
 from tepals.model.attention.batch import Segment
 from tepals.model.families.traits import Family
 from tepals.model.lora.lora import Lora
@@ -17,6 +18,8 @@ from tepals.model.runners.hf_paged import HfPaged
 from tepals.model.runners.native import NativeStep
 from tepals.model.runners.select import RUNNERS, select
 from tepals.model.runners.tensor_parallel import TensorParallel
+from tepals.model.runners.triton_graph import TritonGraphs
+from tepals.model.runners.triton_step import TritonStep
 from tepals.model.settings import CPU, Setup
 from tepals.model.sizing import BlockSize
 from tepals.model.states.inputs import Inputs
@@ -26,6 +29,7 @@ from tests.training import lora_config
 
 CUDA = torch.device("cuda")
 NATIVE, GRAPHS, FUSED = NativeStep.name, CudaGraphs.name, Fused.name
+TRITON = [TritonGraphs.name, TritonStep.name, FUSED]
 PARALLEL, STOCK, PER_SESSION = TensorParallel.name, HfPaged.name, HfCache.name
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 64, "long_factor": [2.0] * 64, "factor": 2.0}
 
@@ -62,9 +66,40 @@ def setup_of(family="llama", cache="paged", config=None, **settings):
 def test_the_quickest_runner_that_can_is_chosen_and_each_quicker_one_says_why_not(restart, case, runners, reasons):
     selection = select(setup_of(**case))
     assert [runner.name for runner in selection.runners] == runners
-    assert list(selection.passed_over) == [runner.name for runner in RUNNERS[: len(reasons)]]
-    for said, cause in zip(selection.passed_over.values(), reasons, strict=True):
+    assert list(selection.passed_over) == [runner.name for runner in RUNNERS[: RUNNERS.index(selection.quickest)]]
+    others = [said for name, said in selection.passed_over.items() if "triton" not in name]
+    for said, cause in zip(others, reasons, strict=True):
         assert cause in said
+
+
+@pytest.mark.parametrize(
+    ("case", "runners", "reason"),
+    [
+        ({}, TRITON, "needs a CPU"),
+        ({"family": "mixtral", "quant_type": "int8"}, TRITON, "needs a CPU"),
+        ({"family": "mistral"}, TRITON, "needs a CPU"),
+        ({"family": "mixtral", "host_experts": True}, TRITON[1:], "experts on the host"),
+        ({"config": {"head_dim": 512}}, [GRAPHS, FUSED], "heads of size 512"),
+        ({"config": {"hidden_act": "gelu"}}, [GRAPHS, FUSED], "no gelu"),
+        ({"triton": "never"}, [GRAPHS, FUSED], "after a failed probe"),
+    ],
+    ids=str,
+)
+def test_a_recent_card_gets_tritons_runners(case, runners, reason):
+    with cards_with(1):
+        selection = select(setup_of(devices=(CUDA,), **case))
+    assert [runner.name for runner in selection.runners] == runners
+    assert reason in list(selection.passed_over.values())[-1]
+
+
+def test_a_t4_gets_torchs_operators_and_is_told_why(monkeypatch):
+    answers = {"is_available": True, "get_device_capability": (7, 5), "get_device_name": "Tesla T4"}
+    for question, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, question, lambda *_, answer=answer: answer)
+    monkeypatch.setattr("triton.knobs.runtime.interpret", False)
+    selection = select(setup_of(devices=(torch.device("cuda", 4),)))
+    assert [runner.name for runner in selection.runners] == [GRAPHS, FUSED]
+    assert selection.passed_over[TritonStep.name] == "Triton uses no tensor cores on a Tesla T4"
 
 
 def test_a_runner_that_takes_only_some_segments_shares_its_weights_with_the_one_that_takes_the_rest():

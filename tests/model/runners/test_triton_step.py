@@ -18,7 +18,7 @@ from tepals.model.runners.select import select
 from tepals.model.runners.triton_graph import TritonGraphs
 from tepals.model.settings import Setup
 from tepals.model.states.inputs import Inputs
-from tests.model.families.test_block_spec import FEATURES, tiny_model
+from tests.fused_families import FEATURES, tiny_model
 from tests.models import assert_close, local_blocks, states
 from tests.recording import capture, recording
 from tests.spans import SETTINGS, load, step

@@ -8,6 +8,7 @@ import torch
 from tepals.client.hf.cache import RemoteCache
 from tepals.client.session.session import InferenceSession
 from tepals.core.errors import InvalidRequestError
+from tepals.model.families.introspect import CACHE_KEY
 
 Generate = Callable[[torch.Tensor | None, RemoteCache], Any]
 
@@ -66,7 +67,8 @@ def _feed_winners(model: Any, cache: RemoteCache, ids: torch.Tensor) -> None:
     cache.batch_repeat_interleave(len(ids) // cursor.rows)
     if ids.numel():
         position_ids = cursor.attention_mask().sum(1, keepdim=True) + torch.arange(ids.shape[1])
-        model(input_ids=ids.to(model.device), position_ids=position_ids.to(model.device), cache=cache, logits_to_keep=1)
+        given = {"input_ids": ids.to(model.device), "position_ids": position_ids.to(model.device), CACHE_KEY: cache}
+        model(**given, logits_to_keep=1)
 
 
 def _conversation_mask(

@@ -17,7 +17,15 @@ from tepals.client.training.prompt_tuning import TunedPrompt
 from tepals.client.training.trainable import Trainable
 from tepals.core.errors import InvalidRequestError
 from tepals.model.families.block_spec import has_block_spec
-from tepals.model.families.introspect import CountingCache, Labels, Layer, parent_of, remote_layer_stubs, with_layers
+from tepals.model.families.introspect import (
+    CACHE_KEY,
+    CountingCache,
+    Labels,
+    Layer,
+    parent_of,
+    remote_layer_stubs,
+    with_layers,
+)
 from tepals.model.families.traits import traits_of
 from tepals.model.states.inputs import check_positions
 
@@ -71,7 +79,7 @@ class RemoteDecoder(Trainable):
     def run_remotely(self, **kwargs: Any) -> Any:
         """Runs the stock forward on a twin of the model whose first layer is the swarm, and whose others do nothing."""
         blocks, use_cache, position_ids = self.remote_blocks, kwargs.get("use_cache"), kwargs.get("position_ids")
-        cache, attention_mask = kwargs.pop("past_key_values", kwargs.get("cache")), kwargs.get("attention_mask")
+        cache, attention_mask = kwargs.pop("past_key_values", kwargs.pop("cache", None)), kwargs.get("attention_mask")
         rows, length = self._check_tokens(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), kwargs)
         if cache is not None and not isinstance(cache, RemoteCache):
             raise InvalidRequestError(
@@ -101,7 +109,7 @@ class RemoteDecoder(Trainable):
         # Some families work out positions from the mask, on this side of the blocks.
         whole_mask = _whole_mask(session, mask, rows, length)
         kwargs["attention_mask"] = None if whole_mask is None else whole_mask.to(self.device)
-        kwargs["cache"] = None if is_one_off and use_cache is False else cache
+        kwargs[CACHE_KEY] = None if is_one_off and use_cache is False else cache
         by_block, states = _is_set("output_hidden_states", kwargs, self.config), list[torch.Tensor]()
         mask, position_ids = prompt.mask(mask), prompt.positions(position_ids, kwargs["attention_mask"], length)
 
@@ -155,7 +163,8 @@ class RemoteDecoder(Trainable):
         twin = self._twin(stop)
         cache = CountingCache(lambda: position)
         try:
-            twin.forward(input_ids=ids, position_ids=torch.ones_like(ids).cumsum(1) + (position - 1), cache=cache)
+            position_ids = torch.ones_like(ids).cumsum(1) + (position - 1)
+            twin.forward(input_ids=ids, position_ids=position_ids, **{CACHE_KEY: cache})
         except _ReachedError as reached:
             return torch.as_tensor(reached.args[0])
         raise AssertionError("the model never called its blocks")

@@ -15,6 +15,7 @@ from tepals.client.session.session import InferenceSession
 from tepals.client.speculation.lookahead import Drafting
 from tepals.client.speculation.proposers import USUAL_TOP_K, SamplerState
 from tepals.core.errors import InvalidRequestError
+from tepals.model.families.introspect import CACHE_KEY
 
 CACHE_OPTIONS = {"use_cache": True, "cache_implementation": None}
 
@@ -62,7 +63,7 @@ class RemoteGeneration(RemoteDecoder):
                 looking_ahead(self, cache, drafting, text, _sampler_state(setting), _end(setting, cache, ids)),
             ):
                 stock: Any = super(RemoteGeneration, self)
-                return stock.generate(ids, generation_config, *args, cache=cache, **kwargs)
+                return stock.generate(ids, generation_config, *args, **kwargs, **{CACHE_KEY: cache})
 
         if (cache := kwargs.pop("cache", kwargs.pop("past_key_values", None))) is not None:
             return run(inputs, cache)
@@ -86,12 +87,12 @@ def keeping_the_session(prepare: Any) -> Any:
 
     @wraps(prepare)
     def prepare_in_session(*args: Any, **kwargs: Any) -> Any:
-        inputs, cache = prepare(*args, **kwargs), kwargs.get("cache")
-        if isinstance(cache, RemoteCache) and inputs.get("cache") is None:
+        inputs, cache = prepare(*args, **kwargs), kwargs.get(CACHE_KEY)
+        if isinstance(cache, RemoteCache) and inputs.get(CACHE_KEY) is None:
             if cache.session.transcript.offset:
                 raise InvalidRequestError("The model must now reread its text, but this session began with embeddings")
             cache.session.rewind(0)
-            inputs["cache"] = cache
+            inputs[CACHE_KEY] = cache
         return inputs
 
     return prepare_in_session

@@ -14,7 +14,7 @@ from tepals.core.pages import pages_for
 from tepals.model.attention.batch import Segment
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.partial_load import load_pruned
-from tepals.model.families.introspect import language_model_class
+from tepals.model.families.introspect import CACHE_KEY, language_model_class
 from tepals.model.families.traits import Family, traits_of
 from tepals.model.linear.autotune import HEAD_WORKLOAD, linear_places, tune
 from tepals.model.loading import tuned_span
@@ -42,7 +42,7 @@ class _Stock:
             self._cache.crop(-extra)
         ids = torch.tensor([tokens], device=self._model.device)
         with torch.random.fork_rng(enabled=self._model.training):  # its dropout must not use up the sampler's draws
-            logits = self._model(input_ids=ids, cache=self._cache, use_cache=True).logits
+            logits = self._model(input_ids=ids, use_cache=True, **{CACHE_KEY: self._cache}).logits
         return torch.as_tensor(logits[0, -1]).cpu()
 
 

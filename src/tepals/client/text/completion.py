@@ -13,6 +13,7 @@ from tepals.client.speculation.lookahead import NO_DRAFTS, Drafting
 from tepals.client.text.prompts import takes_images
 from tepals.client.text.sampling import Sampler, Sampling
 from tepals.client.text.stream import Detokenizer, StopMatcher
+from tepals.model.families.introspect import CACHE_KEY
 
 _SCORING_CHUNK = 128  # positions whose logits are held together
 
@@ -135,7 +136,7 @@ class Completer:
     def _logits(self, tokens: Sequence[int], cache: RemoteCache, keep: int, **media: Any) -> torch.Tensor:
         """The logits of the last `keep` tokens, on the CPU, where a seed draws alike whatever the model's device."""
         ids = torch.tensor([tokens], device=self._device)
-        output = self.model(input_ids=ids, cache=cache, logits_to_keep=keep, **media)
+        output = self.model(input_ids=ids, logits_to_keep=keep, **media, **{CACHE_KEY: cache})
         return torch.as_tensor(output.logits[0, -keep:]).cpu()
 
     def _score_prompt(

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from tepals.client.config import ClientConfig
 from tepals.core.errors import InvalidRequestError
-from tepals.model.families.introspect import CountingCache
+from tepals.model.families.introspect import CACHE_KEY, CountingCache
 from tepals.model.states.inputs import check_positions
 
 
@@ -67,7 +67,7 @@ class TunedPrompt:
             return forward(**kwargs)
         ids = kwargs.pop("input_ids", None)
         embeds = kwargs.get("inputs_embeds")
-        cache = kwargs.get("cache")
+        cache = kwargs.get(CACHE_KEY)
         embeds = decoder.get_input_embeddings()(ids) if embeds is None else embeds
         if self.fed:
             embeds = torch.cat([self._words.weight.to(embeds).expand(len(embeds), -1, -1), embeds], 1)
@@ -78,8 +78,8 @@ class TunedPrompt:
         if "position_ids" in inspect.signature(forward).parameters:
             kwargs["position_ids"] = position_ids
         held = CountingCache(partial(int, self._position + self.length - self.fed))
-        output = forward(**kwargs | {"inputs_embeds": embeds, "cache": cache and held})
+        output = forward(**kwargs | {"inputs_embeds": embeds, CACHE_KEY: cache and held})
         output.last_hidden_state = output.last_hidden_state[:, self.fed :]
-        if output.get("cache") is not None:
-            output.cache = cache
+        if output.get(CACHE_KEY) is not None:
+            output[CACHE_KEY] = cache
         return output

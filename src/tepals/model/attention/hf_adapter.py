@@ -11,10 +11,11 @@ from transformers import AttentionInterface
 
 from tepals.model.attention.backend import Scoring
 from tepals.model.attention.batch import PackedBatch
+from tepals.model.families.introspect import CACHE_KEY
 
 PACKED_ATTENTION = "tepals_packed"
 
-_HARMLESS = {"position_ids", "use_cache", "cache", "position_embeddings", "output_attentions", "output_hidden_states"}
+_HARMLESS = {"position_ids", "use_cache", CACHE_KEY, "position_embeddings", "output_attentions", "output_hidden_states"}
 
 
 class PackedCache:

@@ -11,10 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, Cache, PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import logging as transformers_logging
 
 from tepals.core.errors import CheckpointError
 from tepals.model.families.traits import traits_of
+
+# The keyword and the output that hold a model's KV cache. transformers renamed them, among the versions that we take.
+CACHE_KEY = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 Layer = Callable[..., Any]
 Labels = dict[str, str]

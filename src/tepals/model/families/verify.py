@@ -21,6 +21,7 @@ from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.checkpoint.prequantized import check_method
 from tepals.model.families import tiny
 from tepals.model.families.introspect import (
+    CACHE_KEY,
     CountingCache,
     building,
     find_layers,
@@ -96,7 +97,7 @@ class _Trial:
             self._model = tiny.random_model(config, seed)
             self._path = find_layers(self._model)
             self._takes = inspect.signature(self._model.forward).parameters
-            if "cache" not in self._takes:
+            if CACHE_KEY not in self._takes:
                 raise CheckpointError("it does not keep its state in one of transformers' caches")
             if "inputs_embeds" not in inspect.signature(parent_of(self._model, self._path).forward).parameters:
                 raise CheckpointError("its blocks are run by an encoder, or by a decoder that takes no embeddings")
@@ -193,7 +194,9 @@ class _Trial:
                 step = Segment(inputs, start, table, padded=family.pads, order=order)
                 cache, ids = CountingCache(partial(int, start)), self._ids[rows, start:end]
                 logits.append(
-                    client(ids, attention_mask=mask[rows, :end], cache=cache, use_cache=True, **given).logits[rows]
+                    client(ids, attention_mask=mask[rows, :end], use_cache=True, **given, **{CACHE_KEY: cache}).logits[
+                        rows
+                    ]
                 )
         finally:
             stack.use_plain_attention()

@@ -12,6 +12,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 from tepals.core.blocks import Blocks
 from tepals.core.errors import ForgottenError
 from tepals.model.attention.batch import Segment
+from tepals.model.families.introspect import CACHE_KEY
 from tepals.model.lora.lora import Lora, LoraBatch
 from tepals.model.runners.hf_paged import StockBlocks
 from tepals.model.runners.runner import Runner
@@ -83,10 +84,10 @@ class HfCache(Runner):
             add_prompts,
             LoraBatch.of([(lora, inputs.rows * inputs.length)]),
             attention_mask=past.mask,
-            cache=past.cache,
             use_cache=use_cache,
+            **{CACHE_KEY: past.cache},
         )
-        past.cache = output.cache
+        past.cache = getattr(output, CACHE_KEY)
         return hidden
 
 

@@ -20,6 +20,7 @@ from tepals.model.checkpoint.deferred import DeferredMatrices
 from tepals.model.checkpoint.partial_load import load_pruned
 from tepals.model.checkpoint.weights import stored_weights
 from tepals.model.families.introspect import (
+    CACHE_KEY,
     as_result,
     find_layers,
     labels_of,
@@ -132,7 +133,8 @@ class StockBlocks(nn.Module):
         long_rope = batch.long_rope()
         given = batch.hidden[None], blocks, batch.position_ids[None], None if long_rope is None else long_rope[None]
         with packed_cache(batch) as cache:
-            return self.run(*given, batch.add_prompts, batch.loras, cache=cache, use_cache=True)[0][0]
+            arguments: dict[str, Any] = {CACHE_KEY: cache, "use_cache": True}
+            return self.run(*given, batch.add_prompts, batch.loras, **arguments)[0][0]
 
     def run(
         self,

@@ -89,7 +89,9 @@ def attend(
     key_heads, width = cache.keys.shape[1], max(16, triton.next_power_of_2(size))
     tile_queries = 16 if tables.tile_tokens == DECODE_TILE or queries.dtype == torch.float32 else 64
     tile_keys, stages = max(16, min(64, _KEYS // width)), 2
-    if torch.version.hip or queries.dtype == torch.float32:  # there the tiles lie in registers, and larger ones would spill
+    if (
+        torch.version.hip or queries.dtype == torch.float32
+    ):  # there the tiles lie in registers, and larger ones would spill
         tile_keys, stages = 16, 1
     parts = triton.cdiv(tables.tile_tokens * heads // key_heads, tile_queries)
     splits = max(
@@ -157,9 +159,18 @@ def _attend(
     for first in range(low + split * each, end, KEYS):
         at = first + tl.arange(0, KEYS)
         slot = tl.load(pages + at // _PAGE, at < end, 0).to(tl.int64) * _PAGE + at % _PAGE
-        places = (slot[:, None] * KEY_HEADS + key_head) * SIZE + dims
-        is_written = (at < end)[:, None] & (dims < SIZE)  # any other slot might hold NaN, which no mask can hide
-        scores = tl.dot(own, tl.trans(tl.load(keys + places, is_written, 0.0)), input_precision="ieee") * scale
+        starts = (slot[:, None] * KEY_HEADS + key_head) * SIZE
+        is_written = (at < end)[:, None]  # any other slot might hold NaN, which no mask can hide
+        if own.dtype == tl.float32:  # without tensor cores a thread would hold two whole heads, and spill
+            scores = tl.zeros((QUERIES, KEYS), tl.float32)
+            for piece in range(0, SIZE, 16):
+                some = piece + tl.arange(0, 16)[None, :]
+                asked = tl.load(queries + line[:, None] * SIZE + some, some < SIZE, 0.0)
+                known = tl.load(keys + starts + some, is_written & (some < SIZE), 0.0)
+                scores = tl.dot(asked, tl.trans(known), scores, input_precision="ieee")
+        else:
+            scores = tl.dot(own, tl.trans(tl.load(keys + starts + dims, is_written & (dims < SIZE), 0.0)))
+        scores *= scale
         if softcap is not None:
             scores = softcap * (2 / (1 + tl.exp(-2 * scores / softcap)) - 1)
         behind = (position + token)[:, None] - at[None, :]
@@ -167,7 +178,7 @@ def _attend(
         scores = tl.where(is_seen, scores, float("-inf"))
         highest = tl.maximum(most, tl.max(scores, 1))
         fading, shares = tl.exp(most - highest), tl.exp(scores - highest[:, None])
-        given = tl.load(values + places, is_written, 0.0)
+        given = tl.load(values + starts + dims, is_written & (dims < SIZE), 0.0)
         mixed = tl.dot(shares.to(given.dtype), given, mixed * fading[:, None], input_precision="ieee")
         most, total = highest, total * fading + tl.sum(shares, 1)
 

@@ -1,6 +1,5 @@
 """Starts a kernel. Every launch goes through here, so tests can count them, or compile them for another card."""
 
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,10 +11,9 @@ from tepals.core.sanitize import one_line
 from tepals.model.triton.support import KernelError
 
 if IS_INTERPRETED := triton.knobs.runtime.interpret:
-    from triton.runtime.interpreter import interpreter_builder as _builder
+    from tepals.model.triton.interpreter import mend_interpreter
 
-    # It would spend a third of its time on checks of integer overflow, whose results it uses only when debugging.
-    _builder.options = replace(_builder.options, sanitize_overflow=False)
+    mend_interpreter()
 
 
 @cache
