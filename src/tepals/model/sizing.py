@@ -30,7 +30,7 @@ from tepals.model.runners.native import NativeStep
 from tepals.model.runners.runner import PACKED_BYTES, packs_natively, splits_experts
 from tepals.model.runners.select import select
 from tepals.model.runners.tensor_parallel import split_matrices
-from tepals.model.runners.triton_support import packs_in_triton
+from tepals.model.runners.triton_support import packs_in_triton, why_no_triton
 from tepals.model.settings import Setup
 
 USUAL_CACHE_TOKENS, LEAST_CACHE_TOKENS = 16384, 1024
@@ -192,6 +192,8 @@ class BlockSize:
         stored += (shards - 1) * (stored - round(split * weight_bytes))
         loading, race = _load_bytes(setup, layer, weight_bytes)
         activations = _LIVE_ACTIVATIONS * widest_output(config) + _LIVE_ROUTED_ACTIVATIONS * _routed_output(config)
+        if why_no_triton(setup) is None:  # its kernels widen nothing in memory
+            activations = activations * itemsize // 4
         caches = shards if _expanded_values(config) else 1  # heads are split, but a latent is copied
         window, sliding = sliding_blocks(config)
         return cls(
