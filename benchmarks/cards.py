@@ -44,6 +44,7 @@ def cards_with(*free):
     devices = [torch.device("cuda", index) for index in range(len(free))]
     with (
         patch("tepals.server.plan.resolve_devices", return_value=devices),
+        patch("tepals.server.plan.responds", return_value=True),
         patch("torch.accelerator.get_memory_info", lambda device: (free[device.index],) * 2),
         patch("tepals.model.runners.triton_support.why_unsupported", return_value=None),
         patch("tepals.model.runners.triton_support.kernel_fault", return_value=None),

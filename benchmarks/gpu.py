@@ -39,7 +39,7 @@ CHECKS = [
     "fallback:qwen3:float16:int8",
     "host_experts:qwen3_moe:bfloat16:nf4",
 ]
-REHEARSAL = {"checks": ["runners:llama:float16:none"], "timings": ["tiny:tepals:nf4", "tiny:stock:none"]}
+REHEARSAL = {"checks": ["runners:gpt_oss:float16:none"], "timings": ["tiny:tepals:nf4", "tiny:stock:none"]}
 
 
 def run_job(kind, name, folder, deadline):

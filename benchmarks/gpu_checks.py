@@ -119,6 +119,8 @@ def check_runners(kind, family, dtype, quant_type):
         Checkpoint(source), SpanSettings(blocks=BLOCKS, devices=(DEVICE,), dtype=getattr(torch, dtype), **how)
     )
     faults = [] if kind == "fallback" or predates_ampere(DEVICE) else triton_faults(span.setup)
+    if any(parameter.ndim == 3 for parameter in span.stack.parameters()):
+        faults.append("its experts are not on our kernels")
     report({"check": "loading", "path": span.path} | ({"failure": "; ".join(faults)} if faults else {}))
     runners = Runners(source, span, max(MOST_ERROR[dtype], MOST_ERROR[quant_type]))
     for nth, runner in enumerate(span.runners):

@@ -26,4 +26,4 @@ def test_a_lack_of_memory_takes_it_below_its_least_for_a_while():
     budget = PrefillBudget(128, 128)
     budget.shrink(40)
     assert budget.tokens == 20
-    assert settled(budget, 0, 1000) == 128
+    assert [settled(budget, 0, 1000) for _ in range(4)] == [36, 65, 118, 128]

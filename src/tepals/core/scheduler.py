@@ -51,7 +51,7 @@ class Job:
     order: tuple[int, ...] | None = None  # as in beam search: row i continues row `order[i]`
     computed: int = 0  # positions that earlier passes have computed
     scheduled: int = 0  # positions after those, which its latest pass was given
-    in_flight: bool = False  # that pass has ended, but its output is still on its way from the GPU
+    in_flight: bool = False  # that pass was given to a GPU, and its output has yet to come back
     rewound: bool = False  # the session's page tables have been cut back to `position`, and reordered
     copies: list[tuple[int, int]] | None = None  # copy-on-write pages, as (from, to); None until it is admitted
     sliding_copies: list[tuple[int, int]] = field(default_factory=list)

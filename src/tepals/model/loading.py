@@ -123,6 +123,7 @@ def _load(checkpoint: Checkpoint, settings: SpanSettings, previous: Span | None)
             loaded = _load_part(checkpoint, replace(settings, blocks=part, cache_tokens=PAGE_TOKENS))
             span = span or Span(replace(loaded.setup, settings=settings), loaded.stack)
             span.absorb(loaded)
+            del loaded  # its graphs must go before the span's own are captured, as they share a workspace
     assert span is not None
     run_probe(span, span.runners[0])  # allocates the cache now, so that no session finds a lack of room
     release_memory()

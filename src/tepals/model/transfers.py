@@ -17,7 +17,12 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 @cache
 def _download_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device, priority=-1)  # from another pool than the stream that captures graphs
+
+
+# Freeing pinned memory after a sticky CUDA error aborts the process, before the server can withdraw. So each download
+# is held until a later one has seen that it ended well.
+_recent: list["Download"] = []
 
 
 class Download:
@@ -37,6 +42,7 @@ class Download:
             with torch.cuda.stream(copying):
                 self._target.copy_(self._source, non_blocking=True)
             self._events.append(copying.record_event())
+            _recent[:] = [self, *(each for each in _recent if not each._events[1].query())]
         return self
 
     def wait_until_computed(self) -> None:

@@ -16,6 +16,7 @@ from tepals.model.checkpoint.prequantized import check_libraries, stays_quantize
 from tepals.model.families.introspect import empty_layers
 from tepals.model.families.traits import traits_of
 from tepals.model.families.verify import family_of
+from tepals.model.faults import responds
 from tepals.model.linear.experts import expert_matrices
 from tepals.model.linear.quantized import bitsandbytes
 from tepals.model.lora.lora import Lora
@@ -75,9 +76,11 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
         host_experts=config.host_experts,
     )
     setups = [Setup.of(model, family, replace(settings, devices=group)) for group in groups]
-    for setup in setups:
-        _check_kernels(setup)
+    if settings.host_experts and (obstacle := _why_no_host_experts(setups[0])):
+        raise InvalidRequestError(f"--host_experts cannot be used: {obstacle}")
     parts = _parts(Sizer(config, pass_tokens), setups, count)
+    for part in parts:
+        _check_kernels(Setup.of(model, family, part.settings))
     return Plan(
         model=model,
         blocks=config.block_indices or Blocks(0, sum(len(part.settings.blocks) for part in parts)),
@@ -93,8 +96,10 @@ def _device_groups(config: ServerConfig) -> list[tuple[torch.device, ...]]:
     if config.tensor_parallel_devices:
         return [tuple(map(resolve_device, config.tensor_parallel_devices))]
     devices = resolve_devices(config.device)
-    if config.device == "auto" and (fault := why_unusable()):
-        logger.warning("%s", fault)
+    if config.device == "auto":
+        if fault := why_unusable():
+            logger.warning("%s", fault)
+        devices = list(filter(responds, devices)) or devices  # a card may be too old for this build of torch
     return [(device,) for device in devices]
 
 
@@ -102,7 +107,7 @@ def _dtype(config: ServerConfig, model: PreTrainedConfig, devices: list[torch.de
     dtype = resolve_dtype(config.torch_dtype, model)
     if config.torch_dtype != "auto" or dtype != torch.bfloat16:
         return dtype
-    if any(map(predates_ampere, devices)) and not traits_of(model.get_text_config(decoder=True)).overflows_float16:
+    if all(map(predates_ampere, devices)) and not traits_of(model.get_text_config(decoder=True)).overflows_float16:
         logger.info("Using float16, as this card has no arithmetic in bfloat16")
         return torch.float16
     return torch.float32 if CPU in devices and config.kernels == "triton" else dtype
@@ -133,8 +138,6 @@ def _check_kernels(setup: Setup) -> None:
         obstacle = TritonStep.obstacle(setup) or (why_no_matrices(setup) if wants_matrices(setup) else None)
         if obstacle:
             raise InvalidRequestError(f"--kernels triton cannot be used: {obstacle}")
-    if settings.host_experts and (obstacle := _why_no_host_experts(setup)):
-        raise InvalidRequestError(f"--host_experts cannot be used: {obstacle}")
     if settings.quant_type == "none":
         return
     if not (packs_natively(setup) or packs_in_triton(setup) or setup.device.type == "mps"):

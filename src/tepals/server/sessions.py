@@ -59,7 +59,7 @@ class StepJob(Job):
     output: dict[str, RawTensor] = field(default_factory=dict)  # ready to send, after the last chunk
 
     def collect(self, chunk: torch.Tensor) -> None:
-        """On the compute thread: checks and keeps the output of the scheduled chunk. After the last, encodes them."""
+        """Off the event loop: checks and keeps the output of the scheduled chunk. After the last, encodes them."""
         self.overflowed = not is_finite(chunk)
         self.chunks[self.computed] = chunk
         if self.overflowed or self.computed + self.scheduled < self.length:

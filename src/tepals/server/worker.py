@@ -199,7 +199,7 @@ class Worker:
     async def _check_device(self, error: Exception) -> None:
         """Ends the worker if the device no longer works. A request that merely fails must never do that."""
         self._device_errors += is_device_error(error)
-        is_working = await self._compute.run(lambda: all(map(responds, self._span.devices)))
+        is_working = await self._watched(lambda: all(map(responds, self._span.devices)))
         if self._device_errors >= _MOST_DEVICE_ERRORS or not is_working:
             self._broken = DeviceError(
                 f"The device has failed ({one_line(str(error), 200)}). Start the server again. "

@@ -167,6 +167,14 @@ def test_decode_and_drafts_replay_while_prefill_adapters_and_prompts_run_beside_
     assert (adapted - expected[:, :2]).abs().max() > 0.05, "the adapter does something"
 
 
+def test_more_tokens_than_a_graph_holds_take_several_replays(tmp_path, monkeypatch):
+    monkeypatch.setattr("tepals.model.runners.triton_graph.MAX_TOKENS", 2)
+    span, hidden = graphed(unprobed(tiny_model("llama", tmp_path))), states(3, 1)
+    (launch,) = span.start([Segment(Inputs(row[None]), 0, [[nth]]) for nth, row in enumerate(hidden)], PAIR)
+    assert_close(torch.cat(launch.outputs()), local_blocks(str(tmp_path), hidden, 2, 4))
+    assert list(span.runners[0]._graphs.by_shape) == [(2, PAIR), (1, PAIR)]
+
+
 def test_a_graph_that_cannot_be_captured_leaves_the_step_uncaptured(llama, caplog):
     def refuse(_):
         raise RuntimeError("operation not permitted when stream is capturing")

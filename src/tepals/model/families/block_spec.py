@@ -94,7 +94,9 @@ def activation_name(config: PreTrainedConfig) -> str:
 def gating_of(config: PreTrainedConfig) -> Gating | None:
     """None if the model's activation has another form."""
     if config.model_type == "gpt_oss":
-        return Gating(slope=config.swiglu_alpha, limit=config.swiglu_limit, up_offset=1.0, interleaved=True)
+        # Before transformers read these two from the config, it had the published model's written in.
+        slope, limit = (config.swiglu_alpha, config.swiglu_limit) if hasattr(config, "swiglu_alpha") else (1.702, 7.0)
+        return Gating(slope=slope, limit=limit, up_offset=1.0, interleaved=True)
     return _GATINGS.get(activation_name(config))
 
 

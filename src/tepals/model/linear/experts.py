@@ -109,7 +109,7 @@ def _is_llama4(part: nn.Module) -> bool:
 
 
 def _is_splittable(part: Any) -> bool:
-    is_usual = getattr(part, "has_gate", False) and not getattr(part, "has_post_expert_norm", True)
+    is_usual = getattr(part, "has_gate", False) and not getattr(part, "has_post_expert_norm", False)
     if not (is_usual or _is_llama4(part)):
         return False
     return {name.removesuffix("_bias") for name, _ in part.named_parameters()} == set(_MATRICES)

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Generic, TypeVar
 
 import torch
 
 from tepals.core.blocks import Blocks
-from tepals.model.faults import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -18,20 +18,27 @@ Graph = TypeVar("Graph")
 MAX_PART_GRAPHS = 32  # for parts of the span, which clients choose freely. Those for all of it are few
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """There is only one, since cuBLAS keeps a workspace for each stream that it has ever used."""
+    return torch.cuda.Stream(device)
+
+
 def cuda_capture(device: torch.device) -> Capture:
-    """Returns a function that captures graphs. They share one memory pool and one stream, as one runs at a time.
+    """Returns a function that captures graphs. They share one memory pool, as one runs at a time.
 
     So a replay's output holds only until the next replay of any of them.
     """
-    memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    memory, stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
 
     def capture(compute: Compute) -> Compute:
-        with torch.cuda.device(device):
-            graph = torch.cuda.CUDAGraph()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
+        graph = torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.device(device), torch.cuda.stream(stream):  # `graph` would not restore it after a failure
+            try:
                 compute()  # kernels are compiled, and workspaces allocated, at first use, which a capture forbids
-            torch.cuda.current_stream().wait_stream(stream)
+            finally:
+                stream.synchronize()
             with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
                 output = compute()
 
@@ -55,14 +62,14 @@ class Graphs(Generic[Graph]):
 
     def get(self, shape: Hashable, blocks: Blocks, make: Callable[[], Graph | None]) -> Graph | None:
         """None means that this pass is to run uncaptured. `make` may say so too."""
-        if (shape, blocks) not in self.by_shape and self._has_room_for(blocks):
+        if (shape, blocks) not in self.by_shape and not self.have_failed and self._has_room_for(blocks):
             try:
                 if (graph := make()) is not None:
                     self.by_shape[shape, blocks] = graph
             except RuntimeError as error:
-                if not is_out_of_memory(error):  # a later pass may find more room
-                    logger.warning("Steps will run uncaptured, as a graph cannot be used: %s", error)
-                    self.have_failed = True
+                logger.warning("Steps will run uncaptured, as a graph cannot be used: %s", str(error))
+                self.have_failed = True
+                self.by_shape.clear()  # torch frees the workspace that they share along with the one that failed
         return self.by_shape.get((shape, blocks))
 
     def _has_room_for(self, blocks: Blocks) -> bool:

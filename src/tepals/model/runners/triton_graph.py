@@ -5,7 +5,6 @@ on is the number of tokens, which is rounded up to a power of two. The spare one
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
@@ -75,7 +74,7 @@ class _Graph:
 
 
 class TritonGraphs(TritonStep):
-    """A pass with more tokens than any graph runs uncaptured."""
+    """A pass with more tokens than any graph takes several replays."""
 
     name = "triton graphs"
 
@@ -102,22 +101,37 @@ class TritonGraphs(TritonStep):
 
     def accepts(self, segment: Segment) -> bool:
         is_plain = segment.lora is None and segment.inputs.prompts is None
-        return is_plain and segment.inputs.length <= 1 + MAX_AHEAD and not self._graphs.have_failed
+        is_short = segment.inputs.length <= 1 + MAX_AHEAD and segment.tokens <= MAX_TOKENS
+        return is_plain and is_short and not self._graphs.have_failed
 
     def start(self, segments: Sequence[Segment], blocks: Blocks) -> Launch:
-        sizes = [segment.tokens for segment in segments]
-        tokens = 1 << (sum(sizes) - 1).bit_length()
-        if (graph := self._graphs.get(tokens, blocks, partial(self._new_graph, tokens, blocks))) is None:
+        replays = [(self._graph_for(batch, blocks), batch) for batch in _batched(segments)]
+        if any(graph is None for graph, _ in replays):
             return super().start(segments, blocks)
-        download = Download(graph.run(segments)).start()
+        download = Download(join([graph.run(batch) for graph, batch in replays if graph])).start()
 
         def outputs() -> list[torch.Tensor]:
-            parts = zip(segments, download.result().split_with_sizes(sizes), strict=True)
-            return [part.view(segment.inputs.hidden.shape) for segment, part in parts]
+            parts = download.result().split_with_sizes([segment.tokens for segment in segments])
+            return [part.view(segment.inputs.hidden.shape) for segment, part in zip(segments, parts, strict=True)]
 
         return Launch(segments, outputs, download.wait_until_computed)
 
-    def _new_graph(self, tokens: int, blocks: Blocks) -> _Graph | None:
-        if tokens > MAX_TOKENS:
-            return None
-        return _Graph(self._buffers, tokens).capture(self._capture, self._stack, blocks, self._gating)
+    def _graph_for(self, segments: Sequence[Segment], blocks: Blocks) -> _Graph | None:
+        def make() -> _Graph:
+            return _Graph(self._buffers, tokens).capture(self._capture, self._stack, blocks, self._gating)
+
+        tokens = 1 << (sum(segment.tokens for segment in segments) - 1).bit_length()
+        return self._graphs.get(tokens, blocks, make)
+
+
+def _batched(segments: Sequence[Segment]) -> list[list[Segment]]:
+    """Runs of them, each of which fits a graph."""
+    batches: list[list[Segment]] = []
+    room = 0
+    for segment in segments:
+        if segment.tokens > room:
+            batches.append([])
+            room = MAX_TOKENS
+        batches[-1].append(segment)
+        room -= segment.tokens
+    return batches

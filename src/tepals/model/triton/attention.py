@@ -88,11 +88,8 @@ def attend(
     tokens, heads, size = queries.shape
     key_heads, width = cache.keys.shape[1], max(16, triton.next_power_of_2(size))
     tile_queries = 16 if tables.tile_tokens == DECODE_TILE or queries.dtype == torch.float32 else 64
-    tile_keys, stages = max(16, min(64, _KEYS // width)), 2
-    if (
-        torch.version.hip or queries.dtype == torch.float32
-    ):  # there the tiles lie in registers, and larger ones would spill
-        tile_keys, stages = 16, 1
+    in_registers = torch.version.hip or queries.dtype == torch.float32  # where larger tiles of keys would spill
+    tile_keys, stages = (16, 1) if in_registers else (max(16, min(64, _KEYS // width)), 2)
     parts = triton.cdiv(tables.tile_tokens * heads // key_heads, tile_queries)
     splits = max(
         1, min(_MOST_SPLITS, _WAVES * multiprocessors(queries.device) // (len(tables.tiles) * parts * key_heads))
