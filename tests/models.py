@@ -37,7 +37,10 @@ def save_random(folder, config, seed=0, dtype=torch.bfloat16, **save_options):
 
 @cache
 def local_model(source):
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # an older transformers would leave the cap out in silence
+    return model
 
 
 def local_blocks(source, hidden, start=0, end=None, prompts=None, **options):

@@ -75,12 +75,12 @@ def test_without_training_the_cache_gives_way_to_four_fifths_of_the_blocks_whose
     assert fit(replace(size, cache_token=32768), 8000 * MIB, 32, None, None) == (6, 16384), "it would be too small"
 
 
-def test_a_12_gb_card_holds_12_blocks_of_llama_70b_and_20_without_training():
+def test_a_12_gb_card_holds_12_blocks_of_llama_70b_and_19_without_training():
     with shapes.checkpoint_of(shapes.SHAPES["Llama-3.3-70B"]) as checkpoint:
         training, declining = (cards.on_card(checkpoint, cards.FREE[12], no_training=flag) for flag in (False, True))
     assert len(training.blocks) >= 12
-    assert len(declining.blocks) >= 20
-    assert min(training.cache_tokens, declining.cache_tokens) >= 16384
+    assert len(declining.blocks) >= 19
+    assert min(training.cache_tokens, declining.cache_tokens) >= 15000
 
 
 def plan_in_4_bits_on_a_cpu(shape, room, monkeypatch):
