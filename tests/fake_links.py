@@ -12,7 +12,7 @@ from tepals.client.session.replay_log import Chunk, ReplayLog
 from tepals.core.blocks import Blocks
 from tepals.core.frames import Frame
 from tepals.core.limits import MAX_STEPS_AHEAD
-from tepals.core.messages import Cancel, Check, Missed, Output, Step
+from tepals.core.messages import Cancel, Check, Copy, Hurry, Missed, Output, Passed, Step
 from tepals.core.routing import RemoteSpan
 from tepals.model.states.codec import decode, encode
 from tepals.model.states.inputs import Inputs
@@ -36,6 +36,7 @@ class FakeServer:
 
     def __init__(self, hop):
         self.hop, self.name = hop, hop.span.peer_id
+        self.deferred = []  # copies, which it sends when the test says so, or the client hurries it
         self.fed, self.steps, self.next_number, self.positions = text(0), {}, 0, []
 
     def receive(self, frame):
@@ -46,11 +47,17 @@ class FakeServer:
                 self.steps.setdefault(number, frame)
             case Cancel(number=number):
                 self.next_number = max(self.next_number, number)
+            case Hurry():
+                return self.send_copies()
             case Check(number=number) if number >= self.next_number and number not in self.steps:
                 return [(CLIENT, Frame(Missed(self.hop.key, number)))]
         return []
 
-    def run(self):
+    def send_copies(self):
+        copies, self.deferred = self.deferred, []
+        return [(CLIENT, copy) for copy in copies]
+
+    def run(self, defers=False):
         step, tensors = self.steps.pop(self.next_number)
         self.next_number += 1
         self.positions.append(step.position)
@@ -60,8 +67,13 @@ class FakeServer:
         output, sent = through(self.fed, self.hop.span.start, self.hop.span.end)[:, step.position :], []
         if step.onward:
             target, *later = step.onward
-            onward = Step(target.session, target.number, step.position, step.order, tuple(later), step.keep)
+            onward = Step(
+                target.session, target.number, step.position, step.order, tuple(later), step.keep, defers=step.defers
+            )
             sent.append((target.peer, Frame(onward, {"hidden": encode(output)})))
+            if defers and step.defers:
+                self.deferred.append(Frame(Copy(step.session, step.number), {"hidden": encode(output)}))
+                return [*sent, (CLIENT, Frame(Passed(step.session, step.number)))]
         elif step.keep is not None:
             output = output[:, max(0, output.shape[1] - step.keep) :]
         return [*sent, (CLIENT, Frame(Output(step.session, step.number), {"hidden": encode(output)}))]
@@ -70,8 +82,9 @@ class FakeServer:
 class FakeSwarm:
     """Each link keeps its frames in order. Nothing else is ordered until the test says so."""
 
-    def __init__(self, *edges, **settings):
-        """A gap is filled with hops that are cut at `edges`."""
+    def __init__(self, *edges, defers=False, **settings):
+        """A gap is filled with hops that are cut at `edges`. With `defers`, servers hold their copies back."""
+        self.defers = defers
         self.pipeline, self.settings = Pipeline(ReplayLog(), BLOCKS), ClientConfig(**settings)
         self.edges, self.now, self.count = edges, 0.0, itertools.count()
         self.servers, self.links, self.cut_links = {}, defaultdict(deque), set()
@@ -95,6 +108,9 @@ class FakeSwarm:
             if not self.pipeline.can_commit:
                 return
             self.outputs.append(torch.cat(self.pipeline.commit()[0], 1))
+        if not self.pipeline.steps:
+            self.events += (events := list(self.pipeline.advance_standbys(self.now, self.settings, lambda *_: True)))
+            self.send(event for event in events if isinstance(event, Send))
 
     def send(self, sends):
         for hop, frame in sends:
@@ -103,12 +119,20 @@ class FakeSwarm:
     def fill_gap(self):
         if not self.pipeline.is_replaying:
             self.pipeline.start_replay(self.pipeline.compacted_log())
-        edges = sorted({self.gap.start, self.gap.end, *(edge for edge in self.edges if edge in self.gap.indices)})
-        for start, end in itertools.pairwise(edges):
-            name = f"server {next(self.count)}"
-            self.pipeline.add(hop := Hop(RemoteSpan(name, start, end), BLOCKS, name.encode().ljust(16)))
-            self.servers[name] = FakeServer(hop)
+        for hop in self._new_hops(self.gap):
+            self.pipeline.add(hop)
         self.gap = None
+
+    def stand_by(self, hop):
+        self.pipeline.add_standby(hop, self._new_hops(hop.span.blocks))
+
+    def _new_hops(self, blocks):
+        edges = sorted({blocks.start, blocks.end, *(edge for edge in self.edges if edge in blocks.indices)})
+        names = [f"server {next(self.count)}" for _ in edges[1:]]
+        spans = [RemoteSpan(name, *ends) for name, ends in zip(names, itertools.pairwise(edges), strict=True)]
+        hops = [Hop(span, BLOCKS, span.peer_id.encode().ljust(16)) for span in spans]
+        self.servers |= {hop.span.peer_id: FakeServer(hop) for hop in hops}
+        return hops
 
     def holder(self, block):
         (hop,) = [hop for hop in self.pipeline.hops if block in hop.span.blocks.indices]
@@ -127,7 +151,7 @@ class FakeSwarm:
             self.post(receiver, self.servers[receiver].receive(frame))
 
     def run(self, name):
-        self.post(name, self.servers[name].run())
+        self.post(name, self.servers[name].run(self.defers))
 
     def possible(self):
         """Everything that could happen next, apart from faults, as (method, *arguments)."""
@@ -137,10 +161,10 @@ class FakeSwarm:
 
     def settle(self, until=lambda: False):
         """Lets things happen, and time pass when nothing can, until every step is committed."""
-        deadline = self.now + 100
+        deadline, turns = self.now + 100, itertools.count()
         self.advance()
         while self.pipeline.steps and not until():
-            assert self.now < deadline, "the pipeline is stuck"
+            assert self.now < deadline and next(turns) < 20_000, "the pipeline is stuck"
             if possible := self.possible():
                 method, *arguments = possible[0]
                 method(*arguments)

@@ -119,7 +119,7 @@ class Peer:
             self.process.kill()
             self.process.join()
             for path in sockets:
-                if path.startswith("/tmp/hivemind-"):
+                if path.startswith(("/tmp/hivemind-", "/tmp/tepals-socket-")):
                     Path(path).unlink(missing_ok=True)
 
 

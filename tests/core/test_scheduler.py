@@ -169,3 +169,20 @@ def test_an_impossible_step_ends_its_session_alone(job, cause):
     output = run_pass(scheduler)
     assert [session for session, reason in output.invalid if cause in reason] == [bad]
     assert (sizes(output), scheduler.allocator.free) == ([(1, 1)], 9)
+
+
+def test_long_prompts_that_do_not_fit_together_queue_and_none_is_computed_twice():
+    scheduler, computed, now = Scheduler(PageAllocator(1024), PrefillBudget(128, 128), 384), 0, 0.0
+    sessions = [scheduler.open(bytes([nth]), nth, Blocks(0, 1), now, reach=4000) for nth in range(10)]
+    while scheduler.sessions:
+        for session in sessions:
+            if session.length == 4000:
+                scheduler.close(session)
+            elif not session.jobs:
+                scheduler.submit(Job(session, session.next_number, session.length, 1, min(64, 4000 - session.length)))
+        output = scheduler.schedule(now := now + 0.01)
+        assert not output.evicted
+        for job in output.jobs:
+            computed += job.scheduled
+            scheduler.record(job, now)
+    assert computed == 10 * 4000

@@ -1,6 +1,6 @@
 """A home behind a masquerading router, in three network namespaces of the test's own."""
 
-import ctypes
+import asyncio
 import os
 import subprocess
 from functools import partial
@@ -8,7 +8,11 @@ from functools import partial
 import pytest
 
 import tepals
+from tepals.core.errors import NetworkError
 from tepals.net import node
+from tepals.net.identity import Identity
+from tepals.net.libp2p import Daemon
+from tests import homes
 from tests.models import assert_close, local_blocks, states
 from tests.needs import need_program, need_root
 
@@ -43,8 +47,7 @@ END
 
 def enter(namespace):
     node._REJOIN_SECONDS = 1
-    with open(f"/run/netns/{namespace}") as file:  # noqa: PTH123
-        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+    homes.enter(namespace)
 
 
 def start_relay(swarm):
@@ -104,3 +107,16 @@ def test_a_forwarded_port_needs_no_relay_and_with_neither_the_cure_is_given(inte
     assert doctor.exit_code() == 0 and "only through a relay" in doctor.log
     client = internet.spawn(send_4_mib_each_way, llama, internet.address, sabotage=partial(enter, WAN))
     assert client.exit_code() == 0
+
+
+@pytest.mark.parametrize(("flags", "answer"), [([], "NO_RESERVATION"), (["--no_relay"], "protocols not supported")])
+def test_a_bootstrap_node_that_is_told_not_to_relay_does_not(swarm, flags, answer):
+    async def dial_through(relay):
+        daemon = await Daemon.start(Identity.generate().private_key, [], [])
+        try:
+            await daemon.connect(Identity.generate().peer, f"{relay}/p2p-circuit", 30)
+        finally:
+            await daemon.stop()
+
+    with pytest.raises(NetworkError, match=answer):
+        asyncio.run(dial_through(swarm.command("bootstrap", "--host_maddrs", "/ip4/127.0.0.1/tcp/0", *flags).address))

@@ -100,7 +100,8 @@ def test_a_flood_of_frames_is_slowed_and_a_link_of_mere_heartbeats_is_closed(mon
         guarded.max_idle = 20
         theirs[1].write(wire(Heartbeat()) * 1000 + wire(Ping(1)))
         await guarded.run(lambda _: None)
-        return [frame.message for frame in FrameReader().feed(await theirs[0].read()) if frame.message != Heartbeat()]
+        messages = [frame.message for frame in FrameReader().feed(await theirs[0].read())]
+        return [message for message in messages if not isinstance(message, Heartbeat)]
 
     assert asyncio.run(run()) == [Pong(1), Goodbye("the link is idle")]
     assert sum(pause > 90 for pause in pauses) == 2

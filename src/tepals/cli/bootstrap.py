@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
             logger.info("Made a new key, and so a new swarm, in %s", args.swarm_key_path)
     config = options.node_config(args, "bootstrap", must_join=False)
     config = replace(config, is_relay=not args.no_relay, check_reachability=args.use_auto_relay)
+    config = replace(config, knows_relays=not args.no_relay or args.use_auto_relay)
 
     async def live() -> None:
         async with Node(config) as node:

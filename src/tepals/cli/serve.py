@@ -42,7 +42,11 @@ _NUMBERS = {
     "mean_balance_check_period": (options.number(float, 0.5), "SECONDS", "how often to consider moving"),
     "update_period": (options.number(float, 0.5, MAX_RECORD_SECONDS / 3), "SECONDS", "how often to announce"),
     "expiration": (options.number(float, 1, MAX_RECORD_SECONDS), "SECONDS", "a record's life (default: three periods)"),
-    "drain_timeout": (options.number(float, 0), "SECONDS", "how long sessions may go on before a stop or move"),
+    "drain_timeout": (
+        options.number(float, 0),
+        "SECONDS",
+        "how long sessions may go on before a stop or move (default: while they are moving, up to 600)",
+    ),
     "stall_timeout": (options.number(float, 0.1), "SECONDS", "end all sessions if a pass takes this long"),
 }
 

@@ -3,6 +3,7 @@
 import argparse
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tepals.cli import options
@@ -15,6 +16,7 @@ from tepals.sim.world import GIB, HOUR, MACHINES, USUAL_MIX, World
 
 _MAX_SERVERS = 20_000
 _HEADINGS = f"{'Works':>8}{'Online':>9}{'A client':>12}{'All clients':>14}{'Balance':>9}"
+_MEGABIT = 1e6 / 8  # bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--num_blocks", type=options.number(int, 1, MAX_BLOCKS), metavar="N", help="in place of MODEL: its depth")
     add("--block_size", type=options.size, metavar="SIZE", help="and the size of a block, such as 1.6GiB")
+    add(
+        "--hidden_size", type=options.number(int, 1, 1 << 20), default=0, metavar="N", help="and its width, for uplinks"
+    )
+    add(
+        "--uplink",
+        type=options.number(float, 0.1, 1e6),
+        default=usual.upload / _MEGABIT,
+        metavar="MBIT",
+        help="of each volunteer, a second (default: %(default)g)",
+    )
     add("--servers", nargs="+", metavar="KIND=N", help=f"volunteers, of {', '.join(MACHINES)}; or N of a usual mix")
     add(
         "--availability",
@@ -63,9 +75,10 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and not (args.servers and args.plot.suffix.lower() in (".png", ".svg")):
         raise InvalidRequestError("--plot needs --servers, and a file whose name ends in .png or .svg")
     servers = _servers(args.servers or ())
-    blocks, size = _model(args)
+    blocks, size, hidden_size = _model(args)
     times = {name: getattr(args, name) * HOUR for name in ("uptime", "downtime", "duration")}
     world = World(model_blocks=blocks, block_bytes=size, servers=servers, regions=args.regions, seed=args.seed, **times)
+    world = replace(world, hidden_size=hidden_size, upload=args.uplink * _MEGABIT)
     stays = f"stay {args.uptime:g} h and leave for {args.downtime:g} h" if args.uptime else "never leave"
     print(f"{blocks} blocks of {size / GIB:.3g} GiB; volunteers in {args.regions} region(s), who {stays}\n")
     if not args.servers:
@@ -81,10 +94,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _model(args: argparse.Namespace) -> tuple[int, int]:
-    """The model's number of blocks, and the bytes of each."""
+def _model(args: argparse.Namespace) -> tuple[int, int, int]:
+    """The model's number of blocks, the bytes of each, and its hidden size."""
     if args.model is None and args.num_blocks and args.block_size:
-        return args.num_blocks, args.block_size
+        return args.num_blocks, args.block_size, args.hidden_size
     if args.model is None or args.num_blocks or args.block_size:
         raise InvalidRequestError("Give either a MODEL, or both --num_blocks and --block_size")
 
@@ -94,7 +107,7 @@ def _model(args: argparse.Namespace) -> tuple[int, int]:
 
     config = options.checkpoint(args).config()
     setup = Setup.nominal(config, resolve_dtype("auto", config), args.quant_type)
-    return config.num_hidden_layers, BlockSize.of(setup).stored
+    return config.num_hidden_layers, BlockSize.of(setup).stored, config.hidden_size
 
 
 def _servers(words: Sequence[str]) -> Counter[str]:

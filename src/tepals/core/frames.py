@@ -59,7 +59,7 @@ class FrameReader:
     def __len__(self) -> int:
         return len(self._buffer) + self._payload_bytes
 
-    def feed(self, data: bytes) -> Iterator[Frame]:
+    def feed(self, data: bytes | bytearray) -> Iterator[Frame]:
         """Yields the frames that `data` completes."""
         self._buffer += data
         while frame := self._frame or self._take_header():

@@ -6,7 +6,7 @@ MAX_TENSORS = 16  # in a frame
 MAX_UNSENT_BYTES = 512 << 20  # a server hangs up on a peer that leaves this much unread
 MAX_QUEUED_BYTES = 256 << 20  # of one client's steps that wait for a server's worker
 MAX_TOTAL_QUEUED_BYTES = 1 << 30  # of all clients' steps
-CAPPED_QUEUED_BYTES = 64 << 20  # the same, on a server that has a memory cap
+CAPPED_QUEUED_BYTES = 64 << 20  # the same, on a server that has a memory cap or little memory
 
 MAX_ROWS = 256
 MAX_HOPS = 256
@@ -18,6 +18,8 @@ MAX_LINKS = 1024  # in each direction
 MAX_LINKS_PER_PEER = 4
 MAX_FRAMES_A_SECOND = 20_000  # on one link into a server
 MAX_IDLE_SECONDS = 600.0  # of a session, or of a link that carries nothing but heartbeats
+DRAIN_SECONDS = 30.0  # for which a drain goes on after any session's replacement last made progress
+MAX_DRAIN_SECONDS = 600.0
 
 MAX_PASSES_PER_PEER = 64  # training passes that wait at a server
 MAX_RANK = 256
@@ -32,6 +34,7 @@ MAX_BUCKET_BYTES = 3 << 20  # the DHT cannot deliver a key that holds 4 MiB
 MAX_NEXT_SERVERS = 8
 MAX_ADAPTERS = 8
 MAX_RELAYS = 2
+MAX_ADDRESSES = 2
 MAX_RELAY_ADDRESS = 192
 
 PAGE_TOKENS = 16

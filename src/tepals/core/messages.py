@@ -1,7 +1,7 @@
 """The wire protocol's messages. docs/protocol.md describes how they are exchanged."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -20,7 +20,19 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 
 class Heartbeat(Message, frozen=True):
-    """Sent on a quiet link, to tell a slow peer from a frozen one."""
+    """Sent on a quiet link, to tell a slow peer from a frozen one. It is also the first frame on every link."""
+
+    pieces: bool = False  # its sender takes large frames in pieces
+
+
+class Piece(Message, frozen=True):
+    """The next `bytes` of the frames in a lane. It is answered by `Received`."""
+
+    lane: Annotated[int, Meta(ge=0, le=1)]
+
+
+class Received(Message, frozen=True):
+    """Acknowledges one piece."""
 
 
 class Goodbye(Message, frozen=True):
@@ -78,6 +90,8 @@ class Open(Opening, frozen=True):
     born: Finite
     adapter: Digest = ""
     source: SessionKey | None = None  # a parked session, whose cache it starts with
+    narrow: bool = False  # outputs may have fewer bits than the session's dtype, if the server computed no more
+    reach: Count = 0  # the positions that the session is about to fill. It is admitted only when they would fit
 
 
 class Pass(Opening, frozen=True):
@@ -104,6 +118,8 @@ class Step(SessionMessage, frozen=True):
     order: Annotated[tuple[Count, ...], Meta(max_length=MAX_ROWS)] | None = None
     onward: Annotated[tuple[Target, ...], Meta(max_length=MAX_HOPS)] = ()
     keep: Count | None = None  # the last hop, which has no `onward`, returns only this many final positions
+    dtype: Literal["", "float64", "float32", "bfloat16", "float16"] = ""  # the session's, if `hidden` has another
+    defers: bool = False  # a hop that forwards it may answer with `Passed`, and send its `Copy` later
 
 
 class Cancel(SessionMessage, frozen=True):
@@ -116,6 +132,20 @@ class Output(SessionMessage, frozen=True):
     """A step's or a training pass's result, in the `hidden` tensor."""
 
     number: Count
+
+
+class Passed(SessionMessage, frozen=True):
+    """Stands for an `Output`: the next server has the result, and the client's `Copy` will follow."""
+
+    number: Count
+
+
+class Copy(Output, frozen=True):
+    """The result of a step that was `Passed`. It yields to all other traffic."""
+
+
+class Hurry(SessionMessage, frozen=True):
+    """The client is waiting for the session's copies, so they should yield no longer."""
 
 
 class Check(SessionMessage, frozen=True):
@@ -136,6 +166,10 @@ class Queued(SessionMessage, frozen=True):
 
 class Leaving(SessionMessage, frozen=True):
     """The server is draining: the session should move, if it has anywhere to go."""
+
+
+class Moving(SessionMessage, frozen=True):
+    """Tells a draining server that the session's replacement is making progress."""
 
 
 class Close(SessionMessage, frozen=True):
@@ -195,4 +229,10 @@ KINDS: dict[int, type[Message]] = {
     15: Pass,
     16: Cancel,
     17: Park,
+    18: Piece,
+    19: Received,
+    20: Passed,
+    21: Copy,
+    22: Hurry,
+    23: Moving,
 }

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from tepals.core.blocks import Blocks
-from tepals.core.limits import MAX_ADAPTERS, MAX_NEXT_SERVERS, MAX_RELAY_ADDRESS, MAX_RELAYS
+from tepals.core.limits import MAX_ADAPTERS, MAX_ADDRESSES, MAX_NEXT_SERVERS, MAX_RELAY_ADDRESS, MAX_RELAYS
 from tepals.core.messages import Boundary, Count, Digest, Finite, PeerId
 
 CHOOSING, JOINING, ONLINE, OFFLINE = "choosing", "joining", "online", "offline"
@@ -41,6 +41,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     quant_type: Name = "none"
     device: Name
     trains: bool = True  # it takes training passes
+    narrow: bool = False  # it takes and sends states in fewer bits than their session's, and defers copies
     adapters: Annotated[list[Name], Meta(max_length=MAX_ADAPTERS)] = []
     adapter_digests: Annotated[list[Digest], Meta(max_length=MAX_ADAPTERS)] = []  # in the same order
 
@@ -54,6 +55,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     free_tokens: Count = 0
     max_length: Count = 0  # of a session; 0 is the model's own limit
     next_rtts: Annotated[dict[PeerId, Finite], Meta(max_length=MAX_NEXT_SERVERS)] = {}
+    addresses: Annotated[list[Address], Meta(max_length=MAX_ADDRESSES)] = []  # by which peers notice that it has moved
     relays: Annotated[list[Address], Meta(max_length=MAX_RELAYS)] = []  # if it cannot be called directly
 
     @property
@@ -68,6 +70,16 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     def is_quantized(self) -> bool:
         """Whether it is quantised. A dtype from a later release counts as quantised."""
         return self.quant_type != "none" or self.dtype not in ("float64", "float32", "float16", "bfloat16")
+
+    @property
+    def takes(self) -> str:
+        """The dtype that it computes in, if states may come to it in that. A released server answers in what it got."""
+        return self.dtype if self.narrow else ""
+
+    @property
+    def upload_seconds(self) -> float:
+        """What one more token of a prompt adds to the wait for its uplink, or 0 if that is unknown."""
+        return (0.5 if self.narrow else 1) / self.network_throughput if self.network_throughput >= 1 else 0.0
 
     def span_speed(self, throughput: float) -> float:
         """Tokens a second through the whole span and its uplink, at `throughput` through one block."""

@@ -17,6 +17,7 @@ from tepals.core.records import ServerRecord
 HOP_SECONDS = 0.001  # what a hop costs in frames and wake-ups, even on loopback
 TIE = 0.05  # servers whose times differ by less than this fraction are chosen at random
 _LONGEST_QUEUE_SECONDS = 100.0
+_USUAL_STEPS = 128
 _FEW_SERVERS, _HOLDERS_WEIGHED = 48, 4  # in a swarm of more than a few, only each block's best holders are weighed
 _MOST_TIMES_USUAL = 8.0  # caps a server's weight in `draw_span`, against the median, as it may overstate its speed
 
@@ -29,14 +30,20 @@ class Candidate(Struct, frozen=True):
     end: int
     block_seconds: float
     rtt: float  # between the client and this server
-    wait_seconds: float = 0.0  # paid once a step: its queue, and any penalty
+    wait_seconds: float = 0.0  # paid once a step: its queue, its uplink, and any penalty
     next_rtts: Mapping[str, float] = {}  # between this server and others
 
     @classmethod
-    def announced(cls, record: ServerRecord, rtt: float) -> Self:
+    def announced(cls, record: ServerRecord, rtt: float, prompt_tokens: int = 0) -> Self:
         """A server as its record describes it."""
         seconds, wait = 1 / max(record.throughput, 1.0), min(record.queue_seconds, _LONGEST_QUEUE_SECONDS)
+        wait += record.upload_seconds + prompt_seconds(record, prompt_tokens)
         return cls(record.peer, record.start, record.end, seconds, rtt, wait, record.next_rtts)
+
+
+def prompt_seconds(record: ServerRecord, tokens: int) -> float:
+    """The time that a prompt takes on the server's uplink, spread over the steps of a usual answer."""
+    return tokens * record.upload_seconds / _USUAL_STEPS
 
 
 @dataclass(frozen=True)

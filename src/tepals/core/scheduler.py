@@ -7,8 +7,10 @@ Chunked prefill. A pass takes every waiting decode step, but only a bounded numb
 spreads over several passes and delays a decode step by one chunk at most. Peers are served round-robin, and so are the
 sessions of each peer.
 
-Admission. A job gets the pages for all its positions before its first chunk runs. Nothing is reserved for later steps.
-If there are too few pages, its session is queued, and no new session of lower priority is admitted ahead of it.
+Admission. A job gets the pages for all its positions before its first chunk runs. If there are too few, its session is
+queued, and no new session of lower priority is admitted ahead of it. A long prompt comes as many jobs, so a session
+says how far it will reach, and begins only if that fits beside what others have yet to fill. Otherwise all would begin,
+and most be evicted halfway. Nothing is reserved for later decoding.
 
 Preemption. To find pages, a job may evict parked sessions, then idle ones, then those of lower priority, from the
 lowest up; but only if that frees enough. Nothing is swapped out: the evicted session's client replays it from its log.
@@ -73,6 +75,8 @@ class Session(Generic[JobT]):
     blocks: Blocks
     active_at: float
     peer: str = ""
+    reach: int = 0  # the positions that its client said it was about to fill
+    has_begun: bool = False  # a job of it has been admitted
     table: PageTable = field(default_factory=list)
     sliding_table: PageTable = field(default_factory=list)  # for sliding-window blocks, from `sliding_start` on
     sliding_start: int = 0
@@ -88,9 +92,17 @@ class Session(Generic[JobT]):
 
     def demand(self, now: float) -> PageDemand:
         job = self.jobs.get(self.next_number)
-        pages = job.rows * pages_for(job.end) if job else sum(map(len, self.table)) * (not self.is_idle(now))
+        pages = (
+            job.rows * pages_for(max(job.end, self.reach))
+            if job
+            else sum(map(len, self.table)) * (not self.is_idle(now))
+        )
         waited = 0 if self.queued_since is None else now - self.queued_since
         return PageDemand(self.born, self.key, self.peer, pages, waited)
+
+    def unfilled_pages(self, rows: int) -> int:
+        """Those that it has yet to take, to get to its `reach`."""
+        return max(0, rows * pages_for(self.reach) - sum(map(len, self.table)))
 
     def has_seen(self, number: int) -> bool:
         return number < max(self.next_number, self.wanted_from) or number in self.jobs
@@ -136,8 +148,10 @@ class Scheduler(Generic[JobT]):
         """Unused pages, plus those of parked sessions, which any job may take."""
         return self.allocator.free + self.allocator.freed(each.table for each in self.sessions.values() if each.parked)
 
-    def open(self, key: bytes, born: float, blocks: Blocks, now: float, peer: str = "") -> Session[JobT]:
-        self.sessions[key] = Session(key, born, blocks, now, peer)
+    def open(
+        self, key: bytes, born: float, blocks: Blocks, now: float, peer: str = "", reach: int = 0
+    ) -> Session[JobT]:
+        self.sessions[key] = Session(key, born, blocks, now, peer, reach)
         return self.sessions[key]
 
     def fork(self, session: Session[JobT], source: Session[JobT]) -> None:
@@ -203,6 +217,7 @@ class Scheduler(Generic[JobT]):
         del session.jobs[job.number]
         session.next_number = max(job.number + 1, session.wanted_from)
         session.length = job.end
+        session.reach = 0 if job.end >= session.reach else session.reach
         if sliding := self.sliding_window:
             pages = max(0, job.end - sliding.tokens - REWIND_TOKENS - session.sliding_start) // PAGE_TOKENS
             sliding.allocator.drop_first(session.sliding_table, pages)
@@ -248,6 +263,7 @@ class Scheduler(Generic[JobT]):
                 )
                 job.sliding_copies = sliding[0] if sliding else []
                 session.queued_since = None
+                session.has_begun = True
                 continue
             is_full = True
             if session.queued_since is None:
@@ -256,7 +272,8 @@ class Scheduler(Generic[JobT]):
 
     def _has_plenty_for(self, jobs: list[JobT]) -> bool:
         """Whether the jobs certainly fit. This cheap bound spares most passes from computing priorities."""
-        if self.state_tokens is not None or self.sliding_window:
+        is_reaching = any(not job.session.has_begun and job.session.reach > job.end for job in jobs)
+        if self.state_tokens is not None or self.sliding_window or is_reaching:
             return not jobs
         return sum(job.rows * (pages_for(job.length) + 1) for job in jobs) <= self.allocator.free
 
@@ -294,7 +311,7 @@ class Scheduler(Generic[JobT]):
         """Evicts just enough sessions for the job to fit. Returns False, and evicts none, if it cannot be made to."""
 
         def fits(victims: list[Session[JobT]]) -> bool:
-            return all(
+            return self._can_begin(job, victims, now) and all(
                 allocator.needed(table, job.position - start, job.end - start)
                 <= allocator.free + allocator.freed(self._tables(victim)[nth][1] for victim in victims)
                 for nth, (allocator, table, start) in enumerate(self._tables(job.session))
@@ -315,6 +332,16 @@ class Scheduler(Generic[JobT]):
             self.close(victim)
         output.evicted += victims
         return True
+
+    def _can_begin(self, job: JobT, victims: list[Session[JobT]], now: float) -> bool:
+        """Whether a new session's whole prompt fits, beside those that are under way. Any other job may go on."""
+        session = job.session
+        wanted = session.unfilled_pages(job.rows)
+        if session.has_begun or session.reach <= job.end or job.rows * pages_for(session.reach) > self.allocator.total:
+            return True
+        others = (each for each in self.sessions.values() if each.has_begun and each not in victims)
+        promised = sum(each.unfilled_pages(len(each.table)) for each in others if not each.is_idle(now))
+        return wanted + promised <= self.allocator.free + self.allocator.freed(victim.table for victim in victims)
 
     def _round_robin(self) -> list[JobT]:
         """The sessions' next jobs: first each peer's least recently served one, then each peer's second, and so on."""

@@ -47,15 +47,16 @@ class Pace:
 
     travel: float = 0.0  # of a step, on links
     compute: float | None = None  # the rest of a lone token's trip, with any queues. So it grows with load
+    upload: float = 0.0  # of each token, on the servers' uplinks
     choosing: float = 0.0  # the caller's own time, as for sampling, between the logits and the next call
     _record: dict[int, tuple[float, float]] = field(default_factory=dict)  # by source: hits and tries
 
-    def note_trip(self, seconds: float, travel: float, tokens: int) -> None:
+    def note_trip(self, seconds: float, travel: float, tokens: int, upload: float = 0.0) -> None:
         """Updates the estimates from a step of `tokens` that took `seconds`, `travel` of them on links."""
-        compute = max(seconds - travel, 0.05 * seconds) / (1 + _ROW_COST * (tokens - 1))
+        compute = max(seconds - travel - upload * tokens, 0.05 * seconds) / (1 + _ROW_COST * (tokens - 1))
         if self.compute is not None:  # a failover is no sign of how long the next trip will take
             compute = self.compute + _SMOOTHING * (min(compute, 3 * self.compute) - self.compute)
-        self.travel, self.compute = travel, compute
+        self.travel, self.compute, self.upload = travel + upload, compute, upload
 
     def note_choosing(self, seconds: float) -> None:
         self.choosing += _SMOOTHING * (min(seconds, self.trip) - self.choosing)
@@ -103,11 +104,11 @@ class Pace:
         """
         if self.is_far and seconds > self._computing / 4:
             return False  # it can follow in a draft window of its own
-        row = _ROW_COST * self._computing
+        row = _ROW_COST * self._computing + self.upload
         rate = (1 + sum(chances[:-1])) / max(self.trip + spent + row * (len(chances) - 1), 1e-9)
         return self.trip > 0 and chances[-1] > _MARGIN * rate * (seconds + row)
 
     def is_worth_sending_after(self, chance: float, seconds: float, opens_window: bool) -> bool:
         """Whether to make a draft while earlier draft windows are in flight. If it is right, it saves a trip."""
-        cost = seconds + self._computing * (1 if opens_window else _ROW_COST)
+        cost = seconds + self.upload + self._computing * (1 if opens_window else _ROW_COST)
         return self.is_far and seconds < self.trip / 2 and chance * self.trip > cost

@@ -16,8 +16,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from tepals.core.buffers import LEAST_BUFFERS
 from tepals.core.errors import InvalidRequestError
-from tepals.core.limits import CAPPED_LENT_BYTES, CAPPED_QUEUED_BYTES, PAGE_TOKENS
+from tepals.core.limits import PAGE_TOKENS
 from tepals.core.pages import sliding_tokens
 from tepals.model.attention.sdpa import MOST_SCORES, TRAINING_QUERIES, has_fused_sdpa
 from tepals.model.checkpoint.prequantized import method_of, stays_quantized
@@ -41,8 +42,7 @@ _RACE_BYTES = 256 << 20  # the kernel race's sample, in two layouts
 _READING_BYTES = 96 << 20  # a tile of a matrix as it is stored, widened and joined, and what the allocator keeps
 _DAEMON_BYTES = 64 << 20
 _LIBRARY_BYTES = 48 << 20  # 13 to 40 MiB were measured
-# A step has an input, an output and a frame. On an accelerator those stay on the host, and this is for workspaces.
-_BUFFER_BYTES = 3 * CAPPED_QUEUED_BYTES + CAPPED_LENT_BYTES
+_BUFFER_BYTES = LEAST_BUFFERS.nbytes  # on an accelerator those stay on the host, and this is for workspaces
 _LIVE_ACTIVATIONS, _LIVE_ROUTED_ACTIVATIONS = 8, 6
 _TRAINING_TOKENS = 1024  # the row that every server that trains has room for, or the model's longest
 # A server that declines training holds this fraction of the blocks whose weights fit, if that leaves it such a cache.
@@ -297,8 +297,7 @@ def _load_bytes(setup: Setup, layer: nn.Module, weight_bytes: float) -> tuple[in
 def room_on(device: torch.device, max_memory: int | None) -> int:
     """The bytes that a span may take. On a CPU, `max_memory` also has to hold this process and its daemon."""
     if device.type in ("cpu", "mps"):  # Apple's GPU shares the machine's memory
-        own = psutil.Process().memory_info().rss + _DAEMON_BYTES
-        free = min([psutil.virtual_memory().available, *(limit - own for limit in _group_limits())])
+        own, free = _own_bytes(), free_on_host()
     else:
         try:
             own, free = 0, torch.accelerator.get_memory_info(device)[0]
@@ -307,6 +306,15 @@ def room_on(device: torch.device, max_memory: int | None) -> int:
                 raise InvalidRequestError(f"{device} does not report its free memory. Give --max_memory") from None
             return max_memory
     return int(_FRACTION_OF_FREE * free) if max_memory is None else min(max_memory - own, free)
+
+
+def free_on_host() -> int:
+    own = _own_bytes()
+    return min([psutil.virtual_memory().available, *(limit - own for limit in _group_limits())])
+
+
+def _own_bytes() -> int:
+    return psutil.Process().memory_info().rss + _DAEMON_BYTES
 
 
 def _group_limits() -> Iterator[int]:

@@ -4,11 +4,14 @@ import os
 import re
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 
+import psutil
 from multiaddr import Multiaddr
 from multiaddr.exceptions import Error as MultiaddrError
 
 from tepals.core.errors import InvalidRequestError, NetworkError
+from tepals.core.limits import MAX_ADDRESSES
 
 PEERS_VARIABLE = "TEPALS_INITIAL_PEERS"
 _EXAMPLE = "/ip4/203.0.113.7/tcp/31337"
@@ -47,3 +50,24 @@ def check_port_is_free(address: str) -> None:
         except OSError as error:
             cause = os.strerror(error.errno or 0).lower()
             raise NetworkError(f"Cannot listen on {address}: {cause}. Choose another --port or --host_maddrs") from None
+
+
+def source_address(peers: Iterable[str]) -> str | None:
+    """This machine's address on the way to the first of the peers that has a route. It sends nothing."""
+    for found in filter(None, (re.match(r"/ip([46])/([^/]+)", peer) for peer in peers)):
+        family = socket.AF_INET if found[1] == "4" else socket.AF_INET6
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((found[2], 1))
+            return str(probe.getsockname()[0])
+    return None
+
+
+def is_own_address(address: str) -> bool:
+    return any(each.address == address for addresses in psutil.net_if_addrs().values() for each in addresses)
+
+
+def telling_addresses(own: Iterable[str], source: str | None) -> list[str]:
+    """The few of a node's addresses that others are likeliest to use, without its peer id."""
+    plain = [found[0] for address in own if (found := re.match(r"/ip[46]/[^/]+/tcp/\d+(?=/p2p/\w+$)", address))]
+    outward = [address for address in plain if not address.startswith(("/ip4/127.", "/ip6/::1/"))]
+    return sorted(outward, key=lambda address: f"/{source}/" not in address)[:MAX_ADDRESSES]

@@ -13,6 +13,7 @@ from tepals.core.messages import Fault, Refusal, SessionMessage
 from tepals.core.sanitize import one_line
 from tepals.net.link import Link
 from tepals.net.node import Node
+from tepals.net.uplink import Uplink
 
 SERVER_PATIENCE = 3.5  # three missed heartbeats, which leaves time to replace a frozen server within 5 s
 _IDLE_SECONDS = 120.0
@@ -29,8 +30,14 @@ class Listener(Protocol):
 class ServerLink(Link):
     """A link that hands each frame to the listener of its session."""
 
-    def __init__(self, peer: str, stream: tuple[asyncio.StreamReader, asyncio.StreamWriter], max_unsent: float) -> None:
-        super().__init__(peer, stream, patience=SERVER_PATIENCE, max_unsent=max_unsent)
+    def __init__(
+        self,
+        peer: str,
+        stream: tuple[asyncio.StreamReader, asyncio.StreamWriter],
+        max_unsent: float,
+        uplink: Uplink | None = None,
+    ) -> None:
+        super().__init__(peer, stream, patience=SERVER_PATIENCE, max_unsent=max_unsent, uplink=uplink)
         self.listeners: dict[bytes, Listener] = {}
         self.lent: list[str] = []  # the digests of the latest adapters that were sent over it
         self.used_at = time.monotonic()
@@ -59,6 +66,7 @@ class Dialer:
     """A connection pool, with at most one link to each peer."""
 
     def __init__(self, node: Node, max_unsent: float = math.inf, max_links: int = MAX_LINKS) -> None:
+        self.uplink = Uplink()
         self._node = node
         self._max_unsent = max_unsent
         self._max_links = max_links
@@ -87,6 +95,11 @@ class Dialer:
         else:
             dial.add_done_callback(act)
 
+    def open_link(self, peer: str) -> ServerLink | None:
+        """The link to the peer, if there is one already."""
+        dial = self._dials.get(peer)
+        return link if dial and dial.done() and isinstance(link := dial.result(), ServerLink) else None
+
     async def rtt(self, peer: str) -> float:
         """The round-trip time. It is the best of a few, as the first also waits for the stream to be accepted."""
         link = await self.link(peer)
@@ -112,7 +125,7 @@ class Dialer:
 
     async def _keep_link(self, peer: str, dial: asyncio.Future[ServerLink | str]) -> None:
         try:
-            link = ServerLink(peer, await self._node.open_stream(peer), self._max_unsent)
+            link = ServerLink(peer, await self._node.open_stream(peer), self._max_unsent, self.uplink)
             dial.set_result(link)
             reaper = asyncio.create_task(_close_when_idle(link))
             try:

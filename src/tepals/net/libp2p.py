@@ -19,6 +19,7 @@ from multiaddr.exceptions import Error as MultiaddrError
 from tepals.core.errors import NetworkError
 from tepals.core.limits import MAX_BUCKET_BYTES
 from tepals.core.sanitize import one_line
+from tepals.net.leftovers import DRAFTS, SOCKETS
 from tepals.net.swarm_key import PROOF_BYTES, SwarmKey
 
 
@@ -93,6 +94,7 @@ def _empty_what_does_not_fit(results: Sequence[Any]) -> None:
 class _P2P(P2P):  # type: ignore[misc]
     """Adds a proof of the swarm key to each DHT request and reply. hivemind's own hook for that sees no peer ids."""
 
+    _UNIX_SOCKET_PREFIX = f"/unix{SOCKETS}"
     swarm_key: SwarmKey | None = None
 
     async def call_protobuf_handler(self, peer_id: Any, name: str, request: Any, reply_type: Any) -> Any:
@@ -153,15 +155,26 @@ class Daemon:
         *,
         is_relay: bool = False,
         relays: Sequence[str] = (),
+        knows_relays: bool = True,
     ) -> "Daemon":
-        """With nothing to `listen` on, the daemon only dials out. With `relays`, it is called through them."""
-        with TemporaryDirectory(prefix="tepals-") as folder, ExitStack() as on_failure:
+        """With nothing to `listen` on, the daemon only dials out. With `relays`, it is called through them.
+
+        One that `knows_relays` can dial through them, but if it listens it always runs a small one too.
+        """
+        with TemporaryDirectory(prefix=DRAFTS) as folder, ExitStack() as on_failure:
 
             class Starting(_P2P):
                 def __init__(self) -> None:
                     """Registers the process for clean-up, as `create` would leave it running if it were cancelled."""
                     super().__init__()
                     on_failure.callback(self._terminate)
+
+                @staticmethod
+                def _make_process_args(*args: Any, **kwargs: Any) -> list[str]:
+                    if not knows_relays:  # its flag can only turn relays on, and they are on by default
+                        (settings := Path(folder, "settings")).write_text('{"Relay": {"Enabled": false}}')
+                        kwargs["f"] = settings
+                    return _P2P._make_process_args(*args, **kwargs)
 
             key_file = Path(folder, "identity")
             key_file.write_bytes(private_key)
@@ -173,6 +186,7 @@ class Daemon:
                     no_listen=not listen,
                     dht_mode="server" if listen and not relays else "client",
                     force_reachability="private" if relays else "public" if is_relay else None,
+                    use_relay=knows_relays,
                     use_auto_relay=bool(relays),
                     trusted_relays=relays,
                     nat_port_map=False,
@@ -188,6 +202,12 @@ class Daemon:
     async def exited(self) -> None:
         """Returns when the process is gone, which `P2P.is_alive` never notices."""
         await self.p2p._child.wait()
+
+    @property
+    def has_sockets(self) -> bool:
+        """False once something has cleaned them out of /tmp. The daemon then lives on, but nobody can reach it."""
+        addresses = [self.p2p._daemon_listen_maddr, *[self.p2p._client_listen_maddr] * bool(self.p2p._listen_task)]
+        return all(Path(str(address).removeprefix("/unix")).exists() for address in addresses)
 
     async def stop(self) -> None:
         await self.p2p.shutdown()
@@ -205,6 +225,12 @@ class Daemon:
         """Dials an address that does not end with the peer's id."""
         with _dial_errors(timeout):
             await asyncio.wait_for(self.p2p._client.connect(PeerID.from_base58(peer), [Multiaddr(address)]), timeout)
+
+    async def reconnect(self, peer: str, addresses: Sequence[str], timeout: float) -> None:
+        """Drops the connections to a peer that has moved, which would look alive for a minute, and dials it anew."""
+        with _dial_errors(timeout):
+            await self.p2p._client.disconnect(peer_id := PeerID.from_base58(peer))
+            await asyncio.wait_for(self.p2p._client.connect(peer_id, list(map(Multiaddr, addresses))), timeout)
 
     async def open_stream(
         self, peer: str, protocol: str, timeout: float

@@ -15,8 +15,9 @@ from typing import Any, Self
 from tepals.core.errors import NetworkError
 from tepals.core.records import ServerRecord
 from tepals.net import directory, reachability
-from tepals.net.addresses import check_port_is_free
+from tepals.net.addresses import check_port_is_free, is_own_address, source_address, telling_addresses
 from tepals.net.identity import Identity, claim
+from tepals.net.leftovers import remove_leftovers
 from tepals.net.libp2p import DHTID, Daemon, DHTNode, PeerID, StreamHandler, ValidationError
 from tepals.net.nat import Nat
 from tepals.net.swarm_key import KEY_VARIABLE, SwarmKey
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 PROTOCOL = "/tepals/1"
 _REJOIN_SECONDS = 10.0
+_WATCH_SECONDS = 0.8
 _READING_BYTES_A_SECOND = 64 << 10
 _GREETINGS = 3  # a peer that has only just started may miss the first
 
@@ -37,6 +39,7 @@ class NodeConfig:
     identity_paths: tuple[Path, ...] = ()  # the first that is free is used; with none, a new identity is
     swarm_key: SwarmKey | None = None
     is_relay: bool = False  # carries the traffic of peers that cannot be called
+    knows_relays: bool = True  # False is the only way to carry none at all, but it can then use no relay either
     check_reachability: bool = False
     auto_relay: bool = True  # use the initial peers as relays, if the check fails
     connect_timeout: float = 5.0
@@ -47,6 +50,7 @@ class Node:
 
     daemon: Daemon
     dht: Any
+    called_at: list[str]  # a few of its own addresses, for a server's record
 
     def __init__(self, config: NodeConfig, on_stream: StreamHandler | None = None) -> None:
         self.config = config
@@ -56,10 +60,15 @@ class Node:
         self.rest_seconds = 0.0  # the least pause between routine reads of the directory; it grows with the swarm
         self.nat = Nat(config.initial_peers, config.auto_relay)
         self._relays_of: dict[str, list[str]] = {}  # other servers', from their records
+        self._addresses_of: dict[str, list[str]] = {}  # the same
+        self._moved: set[str] = set()  # servers whose addresses have changed since they were last dialled
+        self._source: str | None = None  # this machine's own address, when the daemon started
+        self.restarted = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         config = self.config
         async with AsyncExitStack() as held:
+            remove_leftovers()
             paths = config.identity_paths
             self.identity = held.enter_context(claim(paths)) if paths else Identity.generate()
             self.peer = self.identity.peer
@@ -90,6 +99,10 @@ class Node:
 
     async def open_stream(self, peer: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         await self._ready()
+        if peer in self._moved:
+            self._moved.remove(peer)
+            with suppress(NetworkError):
+                await self.daemon.reconnect(peer, self._addresses_of.get(peer, ()), self.config.connect_timeout)
         for relay in self._relays_of.get(peer, ()):
             with suppress(NetworkError):
                 await self.daemon.connect(peer, f"{relay}/p2p-circuit", self.config.connect_timeout)
@@ -106,15 +119,23 @@ class Node:
         """Calls `on_record` for each valid record as it arrives, and notes which servers are behind relays."""
         await self._ready()
         relays_of = {}
+        issued: dict[str, float] = {}
 
         def note(record: ServerRecord) -> None:
             if record.relays:
                 relays_of[record.peer] = self._relays_of[record.peer] = record.relays
+            if record.addresses and record.issued > issued.get(record.peer, 0):
+                issued[record.peer] = record.issued
+                if not set(self._addresses_of.get(record.peer, ())) <= set(record.addresses):
+                    self._moved.add(record.peer)
+                self._addresses_of[record.peer] = record.addresses
             on_record(record)
 
         self.rest_seconds = await directory.read(self.dht, note, buckets) / _READING_BYTES_A_SECOND
         if len(buckets) == len(directory.BUCKETS):
             self._relays_of = relays_of
+            self._addresses_of = {peer: self._addresses_of[peer] for peer in issued.keys() & self._addresses_of.keys()}
+            self._moved &= issued.keys()
 
     async def records(self) -> list[ServerRecord]:
         """The newest record of every server in the swarm."""
@@ -129,6 +150,7 @@ class Node:
 
     async def _start(self) -> None:
         config = self.config
+        self._source = source_address(config.initial_peers)
         self.daemon = await Daemon.start(
             self.identity.private_key,
             config.host_maddrs,
@@ -136,8 +158,11 @@ class Node:
             config.swarm_key,
             is_relay=config.is_relay,
             relays=self.nat.relays,
+            knows_relays=config.knows_relays,
         )
         try:
+            listening = await self.daemon.addresses() if config.host_maddrs else []
+            self.called_at = [] if self.nat.relays else telling_addresses(listening, self._source)
             # Other nodes refuse a new DHT id under a peer id that they know, so it follows from the identity.
             self.dht = await DHTNode.create(
                 p2p=self.daemon.p2p,
@@ -199,17 +224,30 @@ class Node:
                 await asyncio.sleep(_REJOIN_SECONDS)
         await self._join()
         self.running_since = time.monotonic()
+        self.restarted.set()
+
+    async def _trouble(self) -> str:
+        """Returns when the daemon needs a restart, and says why."""
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.daemon.exited(), _WATCH_SECONDS)
+                return "The libp2p daemon stopped"
+            if not self.daemon.has_sockets:
+                return "The libp2p daemon's sockets have been removed"
+            source = source_address(self.config.initial_peers)
+            if self._source and source not in (None, self._source) and not is_own_address(self._source):
+                return f"The libp2p daemon's address has changed from {self._source} to {source}"
 
     async def _supervise(self) -> None:
-        """Restarts the daemon if it dies, and periodically rejoins and checks that the node can still be dialled."""
+        """Restarts the daemon when it must, and periodically rejoins and checks that the node can still be dialled."""
         for nth in itertools.count(1):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.daemon.exited(), _REJOIN_SECONDS)
+                trouble = await asyncio.wait_for(self._trouble(), _REJOIN_SECONDS)
                 self._running.clear()
                 self.running_since = math.inf
                 # A signal may have reached the daemon too. The pause lets a program that is stopping do so.
                 await asyncio.sleep(0.5)
-                logger.warning("The libp2p daemon stopped; starting it again")
+                logger.warning("%s; starting it again", trouble)
                 await self._restart()
             await self._join()
             with suppress(NetworkError):

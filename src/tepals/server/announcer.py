@@ -6,6 +6,7 @@ import logging
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -42,7 +43,7 @@ class Announcer:
         """Publishes the record with these changes and the current load. Returns whether any node stored it."""
         now = time.time()
         changes |= self._load() | {"issued": now, "expires": now + self._config.record_seconds}
-        self.record = replace(self.record, **changes)
+        self.record = replace(self.record, **changes, addresses=self._node.called_at)
         stored = await self._node.publish(self.record)
         if self._was_stored and not stored:
             logger.warning("No node stored this server's record. Check the connection, and this machine's clock")
@@ -53,7 +54,9 @@ class Announcer:
 
     async def keep_announcing(self) -> None:
         while True:
-            await asyncio.sleep(self._config.update_period)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._node.restarted.wait(), self._config.update_period)
+            self._node.restarted.clear()
             await self.announce()
 
     async def rest(self, seconds: float) -> None:
@@ -70,13 +73,13 @@ class Announcer:
             and record.peer != own.peer
         ]
 
-    async def keep_measuring_uplink(self, dialer: Dialer, hidden_size: int) -> None:
+    async def keep_measuring_uplink(self, dialer: Dialer, token_bytes: int) -> None:
         """Measures upload bandwidth now and then. A probe can only underestimate, so only a clear rise is announced."""
         while True:
             online = [record for record in await self.others() if record.state == ONLINE]
             upload = await measure_upload(dialer, random.sample(online, len(online)))
-            # Each token leaves twice, as float32: to the next server, and to the client.
-            if (tokens := upload / (2 * 4 * hidden_size)) > _CLEAR_GAIN * self.record.network_throughput:
+            # Each token leaves twice: to the next server, and to the client.
+            if (tokens := upload / (2 * token_bytes)) > _CLEAR_GAIN * self.record.network_throughput:
                 logger.info("Its uplink carries %.0f Mbit/s", upload * 8 / 1e6)
                 await self.announce(network_throughput=tokens)
             await self.rest(_UPLINK_SECONDS if upload else 3 * self._config.update_period)

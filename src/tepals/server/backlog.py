@@ -10,11 +10,12 @@ class Backlog:
 
     def __init__(self, each: int, total: int) -> None:
         self.total = 0
-        self._each, self._most = each, total
+        self.most = total
+        self._each = each
         self._by_peer = Counter[str]()
 
     def add(self, peer: str, nbytes: int) -> None:
-        if self._by_peer[peer] > self._each or self.total > self._most:
+        if self._by_peer[peer] > self._each or self.total > self.most:
             raise RefusedError(Fault.BUSY, "too much work is waiting")
         self._by_peer[peer] += nbytes
         self.total += nbytes

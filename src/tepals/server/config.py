@@ -37,7 +37,7 @@ class ServerConfig:
     step_timeout: float = MAX_IDLE_SECONDS
     update_period: float = 20.0
     expiration: float | None = None
-    drain_timeout: float = 30.0
+    drain_timeout: float | None = None  # None lasts while sessions' replacements make progress
     stall_timeout: float = 120.0  # a pass that takes longer has hung
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from tepals.core import limits
 from tepals.core.blocks import Blocks
+from tepals.core.buffers import LEAST_BUFFERS, Buffers
 from tepals.core.errors import InvalidRequestError
 from tepals.core.frames import Frame
 from tepals.core.messages import Close, Fault, Lend, Open, Opening, Pass, Refusal, RefusedError, SessionMessage
@@ -16,7 +17,9 @@ from tepals.core.scheduler import Scheduler
 from tepals.core.tensors import RawTensor
 from tepals.model.chain import Chain
 from tepals.model.lora.lora import Lora
+from tepals.model.states.compression import sent_by
 from tepals.net.link import Link
+from tepals.net.uplink import Uplink
 from tepals.server.adapters import Adapters
 from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
@@ -25,6 +28,7 @@ from tepals.server.sessions import Sessions, StepJob
 from tepals.server.training import TrainingQueue
 
 CLIENT_PATIENCE = 8.0  # longer than a client gives a server, as a client's program may hold the GIL
+_REPLY_SECONDS = 1.0
 
 
 class Handler:
@@ -38,17 +42,19 @@ class Handler:
         hosted: Mapping[str, Lora],
         neighbours: Neighbours,
         rules: ServerConfig,
+        buffers: Buffers = LEAST_BUFFERS,
+        uplink: Uplink | None = None,
     ) -> None:
-        capped = rules.max_memory is not None
-        queued = limits.CAPPED_QUEUED_BYTES if capped else limits.MAX_TOTAL_QUEUED_BYTES
+        queued = buffers.queued
         self._backlog = Backlog(min(limits.MAX_QUEUED_BYTES, queued // 2), queued)
         self.changed = asyncio.Event()  # there may be work for the worker
         self.unavailable: str | None = "it is still loading"  # why new work is refused, if it is
         self.sessions = Sessions(scheduler, config, neighbours, rules, self._backlog, self.changed)
         self.training = TrainingQueue(self._backlog, self.changed, rules)
-        self._adapters = Adapters(config, hosted, limits.CAPPED_LENT_BYTES if capped else limits.MAX_LENT_BYTES)
+        self._adapters = Adapters(config, hosted, buffers.lent)
         self._verifying = asyncio.Lock()  # one adapter at a time, to bound the cores and memory that hashing takes
         self._model = model
+        self._uplink = uplink
         self._span = Blocks(0, 0)
         self._links: set[Link] = set()
         self._max_arriving = queued
@@ -59,7 +65,9 @@ class Handler:
         return self.sessions.tokens_served + self.training.tokens_served
 
     async def serve_link(self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = Link(peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES)
+        link = Link(
+            peer, (reader, writer), patience=CLIENT_PATIENCE, max_unsent=limits.MAX_UNSENT_BYTES, uplink=self._uplink
+        )
         link.max_idle = max(limits.MAX_IDLE_SECONDS, self._step_timeout)
         peers_links = sum(other.peer == peer for other in self._links)
         if len(self._links) >= limits.MAX_LINKS or peers_links >= limits.MAX_LINKS_PER_PEER:
@@ -77,15 +85,27 @@ class Handler:
         """Starts taking work for a span that has been loaded."""
         self._span = span.settings.blocks
         self.unavailable = None
+        self.sessions.sends = sent_by(span.settings.dtype, span.settings.quant_type)
         self._adapters.place(self._span)
         self.training.attach(span)
 
-    async def drain(self, timeout: float) -> None:
-        """Refuses new work, and serves the rest until it moves, ends or falls idle, or the time is up."""
+    async def drain(self, timeout: float | None) -> None:
+        """Refuses new work, and serves the rest until it moves, ends or falls idle, or the time is up.
+
+        With no `timeout`, the time runs from whenever a session's replacement last made progress.
+        """
+
+        def deadline() -> float:
+            if timeout is not None:
+                return began + timeout
+            return min(max(began, self.sessions.moved_at) + limits.DRAIN_SECONDS, began + limits.MAX_DRAIN_SECONDS)
+
         self.unavailable = "it is giving up these blocks"
-        deadline = time.monotonic() + timeout
+        began = time.monotonic()
         self.sessions.announce_drain()
-        while time.monotonic() < deadline and (self.training.current() or not self.sessions.are_idle()):
+        if self.sessions.scheduler.running:
+            await asyncio.sleep(min(_REPLY_SECONDS, deadline() - began))  # for idle sessions to say that they move
+        while time.monotonic() < deadline() and (self.training.current() or not self.sessions.are_idle()):
             await asyncio.sleep(0.05)
         self.refuse_all(self.unavailable)
 

@@ -28,8 +28,8 @@ from tepals.server.handler import CLIENT_PATIENCE, Handler
 _PREFILL_TOKENS, _DECODE_STEPS = 64, 31
 _TRIP_SECONDS = 0.03  # the rest of a route. It lets the CPU's caches go cold, as they do between real steps
 _WEEK = 7 * 24 * 3600
-_PROBE_BYTES = (1 << 17, 1 << 20, 1 << 23)  # the next size is tried only if the last went quickly
-_PROBE_SECONDS = 0.25
+_PROBE_BYTES = (1 << 20, 1 << 23)  # the next size is tried only if the last went quickly
+_PROBE_SECONDS = 0.6
 _PROBED_PEERS = 3
 
 
@@ -109,7 +109,7 @@ async def measure_upload(dialer: Dialer, peers: list[ServerRecord]) -> float:
             link = await dialer.link(peer.peer)
             for size in _PROBE_BYTES:
                 seconds = await link.ping({"ballast": RawTensor("uint8", (size,), bytearray(size))})
-                best = max(best, size / max(seconds - rtt, seconds / 4))
+                best = max(best, size / max(seconds - rtt, seconds / 4), dialer.uplink.rate)
                 if seconds - rtt > _PROBE_SECONDS:
                     break
     return best

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from tepals.core.blocks import Blocks
+from tepals.core.buffers import LEAST_BUFFERS, Buffers, buffers_within
 from tepals.core.errors import InvalidRequestError
 from tepals.core.scheduler import MAX_DECODE_ROWS
 from tepals.model.checkpoint.checkpoint import Checkpoint
@@ -26,7 +27,7 @@ from tepals.model.runners.tensor_parallel import check_splittable
 from tepals.model.runners.triton_step import TritonStep
 from tepals.model.runners.triton_support import packs_in_triton, wants_matrices, why_no_matrices
 from tepals.model.settings import CPU, Setup, SpanSettings, resolve_device, resolve_devices
-from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, widest_output
+from tepals.model.sizing import USUAL_CACHE_TOKENS, BlockSize, free_on_host, widest_output
 from tepals.model.triton.support import predates_ampere
 from tepals.server.adapters import read_hosted
 from tepals.server.config import ServerConfig
@@ -46,6 +47,7 @@ class Plan:
     parts: list[Part]  # one for each device that gets blocks of its own
     prefill_tokens: tuple[int, int]  # the least and the most of a pass's budget
     pass_tokens: int
+    buffers: Buffers
     adapters: dict[str, Lora]
 
     @property
@@ -87,6 +89,7 @@ def make_plan(checkpoint: Checkpoint, config: ServerConfig) -> Plan:
         parts=parts,
         prefill_tokens=(config.prefill_tokens or _LEAST_PREFILL_TOKENS, most_prefill),
         pass_tokens=pass_tokens,
+        buffers=LEAST_BUFFERS if config.max_memory else buffers_within(max(0, free_on_host())),
         adapters=adapters,
     )
 

@@ -21,9 +21,11 @@ from tepals.core.records import CHOOSING, JOINING, MAX_NAME_LENGTH, OFFLINE, ONL
 from tepals.core.retry import doubling
 from tepals.core.sanitize import one_line
 from tepals.core.scheduler import Scheduler, SlidingWindow
+from tepals.core.tensors import ITEM_BYTES
 from tepals.model.chain import Chain
 from tepals.model.checkpoint.checkpoint import Checkpoint
 from tepals.model.settings import SpanSettings
+from tepals.model.states.compression import dtype_name, sent_by
 from tepals.model.versions import untested_libraries
 from tepals.net.dialer import Dialer
 from tepals.net.node import Node, NodeConfig
@@ -96,7 +98,16 @@ class Server:
         model = await self._compute.run(lambda: self._checkpoint.fingerprint)
         logger.info("Model %s has the fingerprint %s", self._checkpoint.name, model)
         self._scheduler = Scheduler[StepJob](PageAllocator(0), PrefillBudget(*plan.prefill_tokens), plan.pass_tokens)
-        self._handler = Handler(self._scheduler, plan.model, model, plan.adapters, self._neighbours, self._config)
+        self._handler = Handler(
+            self._scheduler,
+            plan.model,
+            model,
+            plan.adapters,
+            self._neighbours,
+            self._config,
+            plan.buffers,
+            self._dialer.uplink,
+        )
         gc.freeze()  # the libraries' objects live for ever, and a full collection of them would stall a step
 
         async with AsyncExitStack() as running:
@@ -134,9 +145,10 @@ class Server:
             end=settings.blocks.end,
             relays=self._node.nat.relays,
             movable=has_choice and config.balance_quality > 0,
-            dtype=_dtype_name(settings.dtype),
+            dtype=dtype_name(settings.dtype),
             quant_type=settings.quant_type,
             device=settings.devices[0].type,
+            narrow=True,
             trains=not config.no_training,
             adapters=list(self._plan.adapters),
             adapter_digests=[lora.digest for lora in self._plan.adapters.values()],
@@ -167,7 +179,7 @@ class Server:
     async def _load_span(self, blocks: Blocks, previous: Chain | None) -> tuple[Chain, Worker]:
         self._worker = None
         devices = " and ".join(str(device) for part in self._plan.parts for device in part.settings.devices)
-        logger.info("Loading blocks %s in %s on %s", blocks, _dtype_name(self._plan.settings.dtype), devices)
+        logger.info("Loading blocks %s in %s on %s", blocks, dtype_name(self._plan.settings.dtype), devices)
         if previous is None:
             span = await self._compute.run(lambda: load_first_span(self._checkpoint, self._config, self._plan, blocks))
             pool = span.pool
@@ -205,11 +217,9 @@ class Server:
                 *(blocks, self._checkpoint.name, span.path, announcer.record.throughput),
             )
             self._has_served = True
-            probes = (
-                [announcer.keep_measuring_uplink(self._dialer, self._plan.model.hidden_size)]
-                if isinstance(self._config.throughput, str)
-                else []
-            )
+            token_bytes = span.config.hidden_size * ITEM_BYTES[sent_by(span.settings.dtype, span.settings.quant_type)]
+            is_measured = isinstance(self._config.throughput, str)
+            probes = [announcer.keep_measuring_uplink(self._dialer, token_bytes)] if is_measured else []
             await asyncio.gather(announcer.keep_surveying(self._dialer, self._neighbours), *probes)
 
         async def stop() -> None:
@@ -218,7 +228,8 @@ class Server:
         moves = [self._prepare_move(blocks)] if announcer.record.movable else []
         target = await _first(serve(), stop(), *moves)
         if target is None:
-            logger.info("Draining for up to %g s. Press Ctrl-C again to stop at once", self._config.drain_timeout)
+            longest = limits.MAX_DRAIN_SECONDS if self._config.drain_timeout is None else self._config.drain_timeout
+            logger.info("Draining for up to %g s. Press Ctrl-C again to stop at once", longest)
         news = announcer.announce(state=OFFLINE if target is None else JOINING)
         await asyncio.gather(news, self._handler.drain(self._config.drain_timeout))
         return target
@@ -250,10 +261,6 @@ class Server:
 
 def _clip_name(name: str) -> str:
     return name.encode(errors="replace")[:MAX_NAME_LENGTH].decode(errors="ignore")
-
-
-def _dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 async def _first(*awaitables: Awaitable[Result | None]) -> Result | None:

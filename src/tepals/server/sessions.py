@@ -9,21 +9,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
 import torch
 from transformers import PreTrainedConfig
 
 from tepals.core import limits
 from tepals.core.blocks import Blocks
 from tepals.core.errors import InvalidRequestError
+from tepals.core.frames import Frame
 from tepals.core.messages import (
     Cancel,
     Check,
     Close,
     Fault,
+    Hurry,
     Leaving,
     Missed,
+    Moving,
     Open,
-    Output,
     Park,
     Queued,
     Refusal,
@@ -35,9 +38,10 @@ from tepals.core.scheduler import Job, Scheduler, Session
 from tepals.core.tensors import RawTensor
 from tepals.model.attention.batch import Segment
 from tepals.model.lora.lora import Lora
-from tepals.model.states.compression import compress, is_int8
+from tepals.model.states.compression import compress, dtype_name, for_receiver, is_int8, narrowed
 from tepals.model.states.inputs import TOKEN_MARKS, Inputs, is_finite
 from tepals.net.link import Link
+from tepals.server.answers import Answers
 from tepals.server.backlog import Backlog
 from tepals.server.config import ServerConfig
 from tepals.server.neighbours import Neighbours
@@ -54,9 +58,12 @@ class StepJob(Job):
     arrived_at: float
     forwarded: dict[str, RawTensor]  # the input tensors that go on to the next hop unchanged
     compression: str | None  # of the input, and so of the output
+    sends: str  # the dtype to which the output may be narrowed, if any
+    next_takes: str  # and the one that the next hop takes
     chunks: dict[int, torch.Tensor] = field(default_factory=dict)  # outputs by offset, so a rerun replaces its own
     overflowed: bool = False
     output: dict[str, RawTensor] = field(default_factory=dict)  # ready to send, after the last chunk
+    onward_output: dict[str, RawTensor] = field(default_factory=dict)  # the same, as the next hop is to get it
 
     def collect(self, chunk: torch.Tensor) -> None:
         """Off the event loop: checks and keeps the output of the scheduled chunk. After the last, encodes them."""
@@ -67,7 +74,20 @@ class StepJob(Job):
         hidden = torch.cat(list(self.chunks.values()), 1) if self.computed else chunk
         if not self.step.onward and (keep := self.step.keep) is not None and keep < self.length:
             hidden = hidden[:, self.length - keep :]
-        self.output = compress(hidden, self.compression)
+        own = narrowed(hidden, self.sends)
+        self.output = self.onward_output = compress(own, self.compression)
+        if self.step.onward and self.sends and (onward := for_receiver(own, hidden.dtype, self.next_takes)) is not own:
+            self.onward_output = compress(onward, self.compression)
+
+    def onward_frame(self) -> Frame | None:
+        if not (step := self.step).onward:
+            return None
+        target, dtype = step.onward[0], dtype_name(self.inputs.hidden.dtype)
+        is_narrowed = self.compression is None and self.onward_output["hidden"].dtype != dtype
+        changes = {"session": target.session, "number": target.number, "dtype": dtype if is_narrowed else ""}
+        return Frame(
+            msgspec.structs.replace(step, onward=step.onward[1:], **changes), self.onward_output | self.forwarded
+        )
 
 
 @dataclass(eq=False)
@@ -77,6 +97,9 @@ class _SessionState:
     link: Link  # to its client
     opened_at: float
     lora: Lora | None
+    answers: Answers
+    narrow: bool
+    moved_at: float = -math.inf  # when its client last said that its replacement was making progress
     padded: bool = False
     queued_bytes: int = 0
     memory: dict[str, Any] = field(default_factory=dict)  # its cache, for a family that is not paged
@@ -97,6 +120,7 @@ class Sessions:
         self.scheduler = scheduler
         self.tokens_served = 0
         self.max_length: int = min(config.max_position_embeddings, rules.inference_max_length or sys.maxsize)
+        self.sends = ""  # the dtype of the span's outputs
         self._config = config
         self._neighbours = neighbours
         self._rules = rules
@@ -120,8 +144,9 @@ class Sessions:
             and (source.peer, source.blocks, self._states[source].lora) == (link.peer, blocks, lora)
         ):
             raise RefusedError(Fault.EVICTED, "it no longer has the prefix")
-        session = self.scheduler.open(request.session, request.born, blocks, time.monotonic(), link.peer)
-        self._states[session] = _SessionState(link, session.active_at, lora)
+        session = self.scheduler.open(request.session, request.born, blocks, time.monotonic(), link.peer, request.reach)
+        answers = Answers(link, self._neighbours, self._backlog.most)
+        self._states[session] = _SessionState(link, session.active_at, lora, answers, request.narrow)
         self._by_peer[link.peer] += 1
         if source is not None:
             self.scheduler.fork(session, source)
@@ -129,6 +154,10 @@ class Sessions:
 
     def on_message(self, link: Link, message: SessionMessage, tensors: Mapping[str, RawTensor]) -> None:
         """Handles a session's message. A step may come from the previous hop, and the rest only from its client."""
+        if isinstance(message, Hurry):  # copies outlast a session that was evicted
+            link.hurry_copies(message.session)
+        elif isinstance(message, Close):
+            link.withdraw(message.session)
         if (session := self.scheduler.sessions.get(message.session)) is None:
             return
         if isinstance(message, Step):
@@ -141,6 +170,8 @@ class Sessions:
             for job in self.scheduler.cancel(session, message.number):
                 self._unqueue(self._states[session], job)
             self._changed.set()
+        elif isinstance(message, Moving):
+            self._states[session].moved_at = session.active_at = time.monotonic()
         elif isinstance(message, Park) and self.scheduler.state_tokens is None:
             session.parked = True
             self._changed.set()
@@ -157,7 +188,12 @@ class Sessions:
             state.link.send(Leaving(session.key))
 
     def are_idle(self) -> bool:
-        return all(session.is_idle(time.monotonic()) for session in self._states)
+        return all(session.is_idle(time.monotonic()) and not state.answers for session, state in self._states.items())
+
+    @property
+    def moved_at(self) -> float:
+        """When the replacement of any session last made progress."""
+        return max((state.moved_at for state in self._states.values()), default=-math.inf)
 
     def refuse(self, session: Session[StepJob], fault: Fault, reason: str) -> None:
         """Ends a session, and tells its client why."""
@@ -199,15 +235,7 @@ class Sessions:
             return
         self._unqueue(state, job)
         if job.number >= job.session.wanted_from:
-            self._send_output(state, job)
-
-    def _send_output(self, state: _SessionState, job: StepJob) -> None:
-        step = job.step
-        if step.onward:
-            target = step.onward[0]
-            onward = Step(target.session, target.number, step.position, step.order, step.onward[1:], step.keep)
-            self._neighbours.forward(target.peer, onward, job.output | job.forwarded)
-        state.link.send(Output(step.session, step.number), job.output)
+            state.answers.send(job.step, job.output, job.onward_frame())
 
     def _unqueue(self, state: _SessionState, job: StepJob) -> None:
         self._backlog.remove(state.link.peer, nbytes := job.inputs.nbytes)
@@ -255,7 +283,10 @@ class Sessions:
             return
         try:
             inputs = Inputs.decode(tensors)
+            if step.dtype:
+                inputs = replace(inputs, hidden=inputs.hidden.to(getattr(torch, step.dtype)))
             inputs.check(self._config, session.blocks, step.position)
+            narrows = self._states[session].narrow and not is_int8(tensors)
             if inputs.length == 0:
                 raise InvalidRequestError("A step has no tokens")
             if step.position + inputs.length > self.max_length:
@@ -272,6 +303,8 @@ class Sessions:
                 arrived_at=time.monotonic(),
                 forwarded={name: tensors[name] for name in TOKEN_MARKS if name in tensors},
                 compression="int8" if is_int8(tensors) else None,
+                sends=self.sends if narrows else "",
+                next_takes=self._neighbours.takes(step.onward[0].peer) if step.onward else "",
             )
             self._backlog.add(session.peer, inputs.nbytes)
             self._states[session].queued_bytes += inputs.nbytes
@@ -284,6 +317,7 @@ class Sessions:
 
     def _close(self, session: Session[StepJob]) -> None:
         state = self._states.pop(session)
+        state.answers.drop()
         self._backlog.remove(state.link.peer, state.queued_bytes)
         self._by_peer -= Counter([state.link.peer])
         self.scheduler.close(session)

@@ -117,6 +117,8 @@ class Simulation:
             movable=True,
             dtype="",
             device=volunteer.kind,
+            narrow=True,
+            network_throughput=self._world.upload_seconds and 1 / (2 * self._world.upload_seconds),
         )
 
     def _placement(self) -> Placement:
@@ -161,4 +163,5 @@ class Simulation:
         route = fastest_route(candidates, Blocks(0, world.model_blocks), self._clients)
         stops = [home, *(region[span.peer_id] for span in route), home]
         work = (len(span.blocks) / world.throughput(self._volunteers[span.peer_id].kind) for span in route)
-        return 1 / (sum(work) + len(route) * HOP_SECONDS + sum(world.rtt(*link) / 2 for link in pairwise(stops)))
+        travel = (world.rtt(*link) / 2 + world.upload_seconds for link in pairwise(stops))
+        return 1 / (sum(work) + len(route) * HOP_SECONDS + sum(travel))

@@ -40,6 +40,8 @@ class World:
     uptime: float = 8 * HOUR  # on average; 0 is for ever
     downtime: float = 4 * HOUR
     download: float = 12.5e6  # bytes a second
+    upload: float = 2.5e6
+    hidden_size: int = 0  # 0 leaves uplinks out
     duration: float = 48 * HOUR
     seed: int = 0
 
@@ -52,6 +54,11 @@ class World:
 
     def throughput(self, kind: str) -> float:
         return 1 / (self.block_bytes / (_USABLE_BANDWIDTH * MACHINES[kind].bandwidth) + _BLOCK_OVERHEAD_SECONDS)
+
+    @property
+    def upload_seconds(self) -> float:
+        """What one token's state takes to leave a machine, in 16 bits."""
+        return 2 * self.hidden_size / self.upload
 
     def rtt(self, region: int, other: int) -> float:
         return self.local_rtt if region == other else self.remote_rtt

@@ -63,6 +63,7 @@ class Site(uvicorn.Server):
                 app,
                 headers=_HEADERS,
                 server_header=False,
+                timeout_keep_alive=75,  # clients keep a connection for 5 s, and would race a server that did the same
                 access_log=False,
                 log_config=None,
                 log_level="error",

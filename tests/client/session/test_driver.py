@@ -30,7 +30,7 @@ TOKEN = torch.ones(1, 1, 4)
 class EchoLink:
     """To a server of one block, which multiplies its input by `factor`."""
 
-    ended, parted, loss = None, False, ServerLink.loss
+    ended, parted, progress_at, loss = None, False, 0.0, ServerLink.loss
 
     def __init__(self, peer, factor):
         self.peer, self.factor, self.listeners, self.lent = peer, factor, {}, []
@@ -57,7 +57,14 @@ class EchoServers(Servers):
         for block, peer in enumerate(self.links):
             always = dict.fromkeys(("can_hold", "serves"), lambda *_: True)
             span = {"start": block, "end": block + 1, "blocks": Blocks(block, block + 1)}
-            idle = {"issued": 0, "free_tokens": 1 << 30, "trains": True}
+            idle = {
+                "issued": 0,
+                "free_tokens": 1 << 30,
+                "trains": True,
+                "takes": "",
+                "upload_seconds": 0,
+                "prefill_throughput": 0,
+            }
             self._records[peer] = SimpleNamespace(peer=peer, **idle, **span, **always)
 
     async def link(self, peer):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tepals.client.session import replay_log
-from tepals.client.session.hop import Delivery, HopState
-from tepals.client.session.pipeline import Answered, ForwardFailed, Lost
+from tepals.client.session.hop import MOST_TIMEOUTS, Delivery, HopState
+from tepals.client.session.pipeline import Answered, Dropped, ForwardFailed, Lost
 from tepals.core.frames import Frame
 from tepals.core.limits import MAX_STEPS_IN_FLIGHT
 from tepals.core.messages import Fault, Leaving, Missed, Output, Queued
@@ -203,14 +203,76 @@ def test_a_hop_is_queued_until_it_answers_and_draining_or_lost_for_good():
     assert hop.loss == (Fault.EVICTED, "first")
 
 
+def test_a_step_is_done_before_its_copies_have_come_and_a_replay_asks_for_them():
+    swarm, hidden = FakeSwarm(1, 2, defers=True), text(10)
+    assert_same(swarm.step(hidden[:, :9]), through(hidden)[:, :9])
+    first = swarm.holder(0)
+    assert len(first.deferred) == 3
+    swarm.holder(1).hop.lose(Fault.FAILED, "injected")
+    assert_same(swarm.step(hidden[:, 9:], 9), through(hidden)[:, 9:])
+    assert swarm.holder(0) is first
+    assert first.positions == [0, 3, 6, 9], "it computed nothing twice"
+
+
+def test_if_a_hop_died_owing_copies_a_later_replay_starts_further_back():
+    swarm, hidden = FakeSwarm(1, 2, defers=True), text(10)
+    swarm.step(hidden[:, :9])
+    swarm.holder(0).hop.abandon_debts()
+    swarm.holder(1).hop.lose(Fault.FAILED, "injected")
+    first, last = swarm.holder(0), swarm.holder(2)
+    assert_same(swarm.step(hidden[:, 9:], 9), through(hidden)[:, 9:])
+    assert [event.hop for event in swarm.seen(Dropped)] == [first.hop]
+    assert swarm.holder(2) is last
+
+
+def test_a_hop_that_never_sends_an_awaited_copy_is_given_up():
+    swarm, hidden = FakeSwarm(1, defers=True, request_timeout=5), text(4)
+    swarm.step(hidden[:, :3])
+    (miser := swarm.holder(0)).deferred.clear()
+    swarm.holder(1).hop.lose(Fault.FAILED, "injected")
+    assert_same(swarm.step(hidden[:, 3:], 3), through(hidden)[:, 3:])
+    assert "request_timeout" in miser.hop.loss[1]
+
+
+def test_steps_go_on_while_a_standby_catches_up_and_then_it_takes_over():
+    swarm, hidden = FakeSwarm(1, 2), text(64)
+    swarm.step(hidden[:, :60])
+    leaver = swarm.holder(1)
+    swarm.stand_by(leaver.hop)
+    (standby,) = swarm.pipeline.standbys[leaver.hop].hops
+    for position in (60, 61):  # which come back sooner than the standby's replay
+        assert_same(swarm.step(hidden[:, position : position + 1], position), through(hidden)[:, position, None])
+        assert swarm.holder(1) is leaver
+    while possible := swarm.possible():
+        possible[0][0](*possible[0][1:])
+        swarm.advance()
+    assert swarm.holder(1).hop is standby
+    assert_same(swarm.step(hidden[:, 62:], 62), through(hidden)[:, 62:])
+    assert leaver.positions[-1] == 61
+
+
+def test_a_chunk_that_waits_on_a_busy_link_is_not_timed_out_but_no_server_can_keep_it_so_for_ever():
+    swarm = FakeSwarm(request_timeout=10)
+    swarm.submit(text(1))
+    swarm.settle(until=swarm.carried)
+    hop = swarm.holder(0).hop
+    for swarm.now in range(1, 10 * MOST_TIMEOUTS):
+        hop.progress_at = swarm.now
+        swarm.advance()
+    assert hop.state is HopState.OPEN
+    swarm.now = hop.progress_at = 10 * MOST_TIMEOUTS + 2
+    swarm.advance()
+    assert hop.state is HopState.LOST
+
+
 class AnyOrderOfEvents(RuleBasedStateMachine):
     """Whatever happens, in whatever order, each step gives what unsplit blocks would, and the log is what was fed."""
 
     EDGES = st.lists(st.integers(1, 3), max_size=3)
 
-    @initialize(edges=EDGES, forwarding=st.sampled_from([True, True, False]))
-    def begin(self, edges, forwarding):
-        self.swarm = FakeSwarm(*edges, use_server_to_server=forwarding)
+    @initialize(edges=EDGES, forwarding=st.sampled_from([True, True, False]), defers=st.booleans())
+    def begin(self, edges, forwarding, defers):
+        self.swarm = FakeSwarm(*edges, defers=defers, use_server_to_server=forwarding)
         self.committed = text(0)  # the session's rows, by the steps that are done
         self.under_way = []  # for each other step: its position, its keep, and the rows after it
         self.seed = 0
@@ -249,7 +311,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @precondition(lambda self: self.swarm.pipeline.hops)
     @rule(data=st.data(), fault=st.sampled_from(Fault), edges=EDGES, last_words_lost=st.booleans())
     def die_or_evict(self, data, fault, edges, last_words_lost):
-        hop = data.draw(st.sampled_from(self.swarm.pipeline.hops))
+        hop = data.draw(st.sampled_from(self.swarm.pipeline.hops + self.standbys()))
         hop.lose(fault, "injected")
         self.swarm.edges = edges
         if last_words_lost:
@@ -257,6 +319,27 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             for (sender, _), frames in self.swarm.links.items():
                 if sender == hop.span.peer_id:
                     frames.clear()
+
+    def standbys(self):
+        return [hop for standby in self.swarm.pipeline.standbys.values() for hop in standby.hops]
+
+    @precondition(lambda self: self.swarm.pipeline.is_whole and not self.swarm.pipeline.is_replaying)
+    @rule(data=st.data(), edges=EDGES)
+    def drain(self, data, edges):
+        pipeline, self.swarm.edges = self.swarm.pipeline, edges
+        hop = data.draw(st.sampled_from(pipeline.hops))
+        if hop not in pipeline.standbys and pipeline.can_replay_from(hop.span.start):
+            self.swarm.stand_by(hop)
+
+    @precondition(lambda self: self.swarm.servers)
+    @rule(data=st.data())
+    def send_copies(self, data):
+        name = data.draw(st.sampled_from(sorted(self.swarm.servers)))
+        self.swarm.post(name, self.swarm.servers[name].send_copies())
+
+    @rule()
+    def finish(self):
+        self.swarm.settle()
 
     @rule(choice=st.integers(0, 50))
     def lose_a_forward(self, choice):
@@ -295,8 +378,11 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             assert_same(self.swarm.outputs.pop(0), through(self.committed)[:, -keep if keep else position :])
         chunks = self.swarm.pipeline.log.compacted(BLOCKS.indices)
         assert self.swarm.pipeline.log.end == self.logged().shape[1]
-        for edge in chunks[0].states if chunks else ():
-            assert_same(torch.cat([chunk.states[edge] for chunk in chunks], 1), through(self.logged(), 0, edge))
+        expected = {edge: through(self.logged(), 0, edge) for edge in BLOCKS.indices}
+        for chunk in chunks:
+            assert BLOCKS.start in chunk.states
+            for edge, states in chunk.states.items():
+                assert_same(states, expected[edge][:, chunk.position : chunk.end])
 
     @invariant()
     def hops_keep_to_flow_control_and_do_not_overlap(self):

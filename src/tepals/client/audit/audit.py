@@ -5,6 +5,7 @@ docs/security.md has the rules, and `core/audit.py` the tolerances.
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
@@ -17,16 +18,20 @@ from tepals.client.audit.nudge import Nudge, NudgedWitness, nudges
 from tepals.client.audit.witness import AuditContext, Computed, Witness, compute_here, most_precise_holders
 from tepals.client.config import ClientConfig
 from tepals.client.session.hop import Hop
+from tepals.client.session.late import Late
 from tepals.client.session.replay_log import Chunk
 from tepals.client.swarm.off_loop import off_loop
 from tepals.core.audit import Tally, tolerance
 from tepals.core.errors import CheckpointError, DisputeError, NoRouteError, TepalsError
 from tepals.core.records import ServerRecord
 from tepals.core.routing import RemoteSpan
+from tepals.model.states.codec import as_dtype
+from tepals.model.states.compression import dtype_name
 
 logger = logging.getLogger(__name__)
 
 _SAMPLES = 12  # the latest chunks, on which a tie-breaker is compared with both parties
+_COPY_SECONDS = 0.05  # between looks for a copy
 _WITNESSES = 4  # that a strict audit tries in a row
 
 
@@ -61,6 +66,7 @@ class Audit:
         self._blocks = hop.span.blocks
         self._settings = settings
         self._on_progress = on_progress
+        self._awaited = deque[tuple[Chunk, torch.Tensor | Late, torch.Tensor | Late]]()  # with inputs and outputs
         self._answers = deque[_Answer]()  # that wait to be checked
         self._changed = asyncio.Event()
         self._hop_has_ended = False
@@ -76,16 +82,24 @@ class Audit:
         if (record := self._servers.record(self._peer)) is None or not (self.strict or self._others({self._peer})):
             return False
         self._record = record
+        if not all(chunk.will_have(self._blocks.start) for chunk in cached):
+            self._reputation.note_unaudited([self._peer])
+            return False
         for chunk in cached:
             self.check(chunk, chunk.inputs.hidden[:, :0])  # the witness needs them, but there is no output to compare
         self._servers.run_in_background(self._run())
         return True
 
-    def check(self, chunk: Chunk, output: torch.Tensor) -> None:
-        """Queues one of the hop's answers."""
+    def check(self, chunk: Chunk, output: torch.Tensor | Late) -> None:
+        """Queues one of the hop's answers. Its input and its output may both be copies that have yet to come."""
+        start = self._blocks.start
+        given = chunk.late[start] if (known := chunk.state(start)) is None else known
+        for each in given, output:
+            if isinstance(each, Late):
+                each.debt.is_audited = True
         self.unchecked.add(chunk)
-        self._wire_precisions.add(str(output.dtype).removeprefix("torch."))
-        self._answers.append(_Answer(chunk, self._hop.own_part(chunk), output))
+        self._wire_precisions.add(dtype_name(chunk.inputs.hidden.dtype))
+        self._awaited.append((chunk, given, output))
         self._changed.set()
 
     def finish(self) -> None:
@@ -103,11 +117,15 @@ class Audit:
             logger.log(logging.DEBUG if is_routine else logging.WARNING, "An audit has ended: %s", error)
         finally:
             self.has_ended = True
+            for late in [each for _, *both in self._awaited for each in both if isinstance(each, Late)]:
+                late.debt.is_audited = False
             self._dismiss_witness()
             self._on_progress()
 
     async def _follow(self) -> None:
-        while self._answers or not self._hop_has_ended:
+        while self._answers or self._awaited or not self._hop_has_ended:
+            if self._awaited and not self._answers:
+                await self._await_copies()
             if self._answers:
                 await self._check_answers()
                 if self.wrong_from is not None:
@@ -118,6 +136,24 @@ class Audit:
                 await self._changed.wait()
         if any(sample.claimed.numel() for sample in self._samples):
             self._reputation.note_agreement([self._peer], self._blocks)
+
+    async def _await_copies(self) -> None:
+        """Waits until the oldest answer is whole, and takes all that are."""
+        deadline = time.monotonic() + self._settings.request_timeout
+        while self._awaited:
+            chunk, *both = self._awaited[0]
+            given, output = (each.get() if isinstance(each, Late) else each for each in both)
+            if given is not None and output is not None:
+                self._awaited.popleft()
+                own = self._hop.own_part(chunk, given, output.shape[1] if output.shape[1] < given.shape[1] else None)
+                self._answers.append(_Answer(chunk, own, as_dtype(output, own.inputs.hidden.dtype)))
+            elif self._answers:
+                return
+            elif time.monotonic() > deadline or any(each.debt.is_abandoned for each in both if isinstance(each, Late)):
+                self._reputation.note_unaudited([self._peer])
+                raise NoRouteError(f"Server {self._peer} could not be audited, as a copy never came", [self._blocks])
+            else:
+                await asyncio.sleep(_COPY_SECONDS)
 
     async def _check_answers(self, retries: int = _WITNESSES - 1) -> None:
         """Compares the waiting answers with the witness's. After a disagreement, a new witness gets the rest."""

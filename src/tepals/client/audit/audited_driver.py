@@ -86,6 +86,10 @@ class AuditedDriver(Driver):
             raise self._error
         while wrong := [span for span in self._pipeline.contributors if self._reputation.is_wrong(span.peer_id)]:
             self._redo(min(wrong, key=lambda span: span.start), since=0)
+        # A step that waits for its audit would wait for the copies too.
+        is_strict = any(audit.strict for audit in self._audits.values())
+        is_trusted = all(self._reputation.may_defer(hop.span.peer_id) for hop in self._pipeline.hops)
+        self._pipeline.defers = is_trusted and not (is_strict or self._pipeline.by_block)
         super()._review(planner)
 
     def _heed_audits(self) -> None:

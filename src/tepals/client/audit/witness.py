@@ -130,4 +130,4 @@ def compute_here(
 
 
 def _copy(chunk: Chunk) -> Chunk:
-    return replace(chunk, states=dict(chunk.states))
+    return replace(chunk, states=dict(chunk.states), late={})

@@ -1,5 +1,6 @@
 """Joins a hop to the link to its server. Many hops, of many sessions, share one link."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Callable
@@ -13,15 +14,19 @@ from tepals.core.messages import Close, Open, Refusal
 from tepals.core.routing import RemoteSpan
 from tepals.net.dialer import ServerLink
 
+_LINGER_SECONDS = 1.0
+
 
 def new_key() -> bytes:
     return secrets.token_bytes(16)
 
 
 class Channel:
-    def __init__(self, link: ServerLink, request: Open, session_blocks: Blocks, key_is_shared: bool = False) -> None:
+    def __init__(
+        self, link: ServerLink, request: Open, session_blocks: Blocks, takes: str = "", key_is_shared: bool = False
+    ) -> None:
         span = RemoteSpan(link.peer, request.start, request.end)
-        self.hop = Hop(span, session_blocks, request.session, key_is_shared)
+        self.hop = Hop(span, session_blocks, request.session, key_is_shared, takes)
         self.link = link
         self._request = request
         self._session_blocks = session_blocks
@@ -35,17 +40,27 @@ class Channel:
         if self.link.ended is not None:
             self.on_end()
 
-    def fork(self, born: float) -> "Channel":
+    def fork(self, born: float, reach: int) -> "Channel":
         """An unopened channel, whose hop will start with the KV cache of this parked one."""
-        request = replace(self._request, session=new_key(), born=born, source=self.hop.key)
-        return Channel(self.link, request, self._session_blocks, self.hop.key_is_shared)
+        request = replace(self._request, session=new_key(), born=born, source=self.hop.key, reach=reach)
+        return Channel(self.link, request, self._session_blocks, self.hop.takes, self.hop.key_is_shared)
 
     def park(self) -> None:
         """Ends the hop but keeps its cache. It goes on listening, to hear when the server evicts that."""
         self.link.send(*self.hop.park())
         self._wake = lambda: None
 
+    def close_after_audits(self) -> None:
+        """Frees the hop's pages, but first takes the copies that an audit waits for."""
+        if self.hop.is_audit_waiting and self.link.ended is None:
+            self.link.send(*self.hop.park())
+            self._wake = lambda: None
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.close_after_audits)
+        else:
+            self.close()
+
     def close(self) -> None:
+        self.hop.abandon_debts()
         if self.link.listeners.pop(self.hop.key, None) is not None:
             self.link.used_at = time.monotonic()
             self.link.send(Close(self.hop.key))

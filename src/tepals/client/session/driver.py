@@ -5,9 +5,10 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,19 +16,23 @@ import torch
 from tepals.client.config import ClientConfig
 from tepals.client.session.channel import Channel, new_key
 from tepals.client.session.hop import CHECK_SECONDS, Hop, HopState
-from tepals.client.session.pipeline import Event, ForwardFailed, Gap, Lost, Pipeline, Send
+from tepals.client.session.pipeline import Dropped, Event, ForwardFailed, Gap, Lost, Pipeline, Send, StandbyLost
 from tepals.client.session.prefix_cache import LEAST_TOKENS, Namespace, Parked, is_cacheable, prefix_cache_of
-from tepals.client.session.replay_log import Chunk
+from tepals.client.session.replay_log import Chunk, recut
+from tepals.client.session.spill import MAX_RESIDENT_BYTES, resident_bytes, spill
 from tepals.client.swarm.off_loop import off_loop
 from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.swarm.planner import Planner, describe, format_route
 from tepals.client.swarm.servers import Servers
 from tepals.core.blocks import Blocks
+from tepals.core.chunking import chunk_tokens
+from tepals.core.errors import TepalsError
 from tepals.core.limits import PAGE_TOKENS
 from tepals.core.messages import Fault, Open
 from tepals.core.pages import pages_for
 from tepals.core.retry import Attempts
 from tepals.core.routing import RemoteSpan
+from tepals.net.dialer import ServerLink
 
 _QUIET_WAIT_SECONDS = 5.0  # after this long in a server's queue, the user is told
 
@@ -37,6 +42,7 @@ class StepResult(NamedTuple):
     route: list[RemoteSpan]
     seconds: float
     travel_seconds: float  # the part of them that the links took, as far as is known
+    upload_seconds: float  # what one more token would add to that, on the servers' uplinks
 
     def outputs(self) -> list[torch.Tensor]:
         """Copies, which the caller's thread makes so that the event loop need not."""
@@ -61,6 +67,9 @@ class Driver:
         self._callers = deque[tuple[Future[StepResult], Planner]]()  # one for each of the pipeline's steps
         self._unfit: dict[str, Fault] = {}
         self._repair: asyncio.Task[None] | None = None
+        self._standing_by: asyncio.Task[None] | None = None  # finds the servers for a standby
+        self._planner: Planner | None = None  # the latest step's
+        self._unspilled = 0  # bytes that the log has gained, at most, since it was last spilled
         self._alarm: asyncio.TimerHandle | None = None
         self._woken = False
 
@@ -69,7 +78,10 @@ class Driver:
         tokens = step[-1].inputs.rows * pages_for(step[-1].end) * PAGE_TOKENS
         attempts = Attempts(settings, time.monotonic())
         planner = Planner(self._servers, settings, attempts, tokens, step[-1].end, self._unfit, adapter=self._adapter)
-        self._pipeline.submit(self._without_cached_prefix(step, settings))
+        step = self._without_cached_prefix(step, settings)
+        planner.prompt_tokens = step[-1].inputs.rows * (step[-1].end - step[0].position)
+        self._pipeline.submit(recut(step, self._chunk_tokens(step, planner)) if len(step) > 1 else step)
+        self._planner = planner
         self._callers.append((result, planner))
         self._advance()
 
@@ -84,19 +96,23 @@ class Driver:
         """Ends the session, and parks it in the prefix cache if it qualifies."""
         self.cancel()
         pipeline = self._pipeline
-        is_intact = pipeline.is_whole and not any(hop.state is HopState.LOST for hop in pipeline.hops)
+        is_intact = pipeline.is_whole and not any(hop.state is HopState.LOST or hop.pending for hop in pipeline.hops)
         if self._namespace and is_intact and not pipeline.steps and pipeline.log.end >= LEAST_TOKENS:
             chunks = pipeline.compacted_log()
             if all(map(is_cacheable, chunks)):
                 channels = [self._detach(hop) for hop in pipeline.reset()]
                 parked = Parked(self._namespace, self._adapter, channels, chunks, frozenset(pipeline.contributors))
                 prefix_cache_of(self._servers).add(parked)
+                self._servers.run_in_background(prefix_cache_of(self._servers).spill())
         self.close()
 
     def close(self, error: BaseException | None = None) -> None:
         """Closes the route. The steps that are under way end with `error`, and a later one starts on a new route."""
         self._pipeline.reset()
         self._close_hops(list(self._channels))  # with those of hops that were lost, and have left the route
+        self._planner = None
+        if self._standing_by is not None:
+            self._standing_by.cancel()
         self._end_callers(error)
 
     def _advance(self) -> None:
@@ -111,8 +127,30 @@ class Driver:
                     self._set_alarm()
                     return
                 self._commit()
+            if not self._callers and self._planner is not None:
+                self._advance_between_steps(self._planner)
         except Exception as error:
             self.close(error)
+
+    def _advance_between_steps(self, planner: Planner) -> None:
+        """A session that is idle can leave a draining server too."""
+        pipeline = self._pipeline
+        for hop in pipeline.hops:
+            if hop.state is HopState.DRAINING and pipeline.log.end >= LEAST_TOKENS:
+                self._leave_draining(hop, planner)
+        if pipeline.standbys:
+            self._note_progress()
+            for event in list(
+                pipeline.advance_standbys(time.monotonic(), planner.settings, self._reputation.can_forward)
+            ):
+                self._handle(event, planner)
+            self._set_alarm()
+
+    def _chunk_tokens(self, step: Sequence[Chunk], planner: Planner) -> int:
+        records = [record for hop in self._pipeline.hops if (record := self._servers.record(hop.span.peer_id))]
+        token_bytes, rate = step[0].inputs.hidden[0, 0].nbytes, self._servers.dialer.uplink.rate
+        servers = records or self._servers.records(planner.settings)
+        return chunk_tokens(servers, token_bytes / rate if rate else 0.0, planner.prompt_tokens)
 
     def _wake(self) -> None:
         """Advances once, after all the frames that have arrived together."""
@@ -129,12 +167,11 @@ class Driver:
 
     def _review(self, planner: Planner) -> None:
         """Gives up the hops that still work, but that the session has a reason to leave."""
+        self._note_progress()
         for hop in self._pipeline.hops:
             peer = hop.span.peer_id
             if hop.state is HopState.DRAINING:
-                self._servers.note_draining(peer, planner.settings)
-                if planner.has_room_elsewhere(hop.span.blocks):
-                    hop.lose(Fault.EVICTED, "it is draining")
+                self._leave_draining(hop, planner)
             elif hop.state is HopState.QUEUED:
                 self._reputation.note_busy(peer)
                 if planner.has_room_elsewhere(hop.span.blocks):
@@ -143,6 +180,41 @@ class Driver:
                     planner.warn_once(f"Waiting for room in the cache of {describe(hop.span)}")
             if (record := self._servers.record(peer)) and not record.can_hold(planner.tokens, planner.length):
                 hop.lose(Fault.EVICTED, "the session has outgrown its cache")
+
+    def _note_progress(self) -> None:
+        for hop, channel in self._channels.items():
+            hop.progress_at = channel.link.progress_at
+
+    def _leave_draining(self, hop: Hop, planner: Planner) -> None:
+        """A short session moves at once. A longer one builds its replacement first, and so never waits for a replay."""
+        pipeline = self._pipeline
+        self._servers.note_draining(hop.span.peer_id, planner.settings)
+        if hop in pipeline.standbys or self._standing_by or not planner.has_room_elsewhere(hop.span.blocks):
+            return
+        if pipeline.log.end < LEAST_TOKENS or not pipeline.can_replay_from(hop.span.start):
+            hop.lose(Fault.EVICTED, "it is draining")
+        elif pipeline.is_whole and not pipeline.is_replaying:
+            self._standing_by = asyncio.create_task(self._stand_by(hop, planner.aside()))
+
+    async def _stand_by(self, leaving: Hop, planner: Planner) -> None:
+        pipeline = self._pipeline
+        try:
+            with suppress(TepalsError):  # the draining server may serve for a while yet, and others may come
+                route = await planner.connect(leaving.span.blocks)
+                channels = [await self._channel(span.blocks, link, planner) for span, link in route]
+                is_elsewhere = all(span.peer_id != leaving.span.peer_id for span, _ in route)
+                if is_elsewhere and leaving in pipeline.hops and pipeline.is_whole and not pipeline.is_replaying:
+                    pipeline.add_standby(leaving, [self._attach(channel, planner.settings) for channel in channels])
+                    self._wake()
+            await asyncio.sleep(CHECK_SECONDS)  # before another try
+        finally:
+            self._standing_by = None
+
+    async def _channel(self, blocks: Blocks, link: ServerLink, planner: Planner) -> Channel:
+        digest, record = await self._adapter.offer(link, key := new_key(), blocks), self._servers.record(link.peer)
+        place = self._servers.model, blocks.start, blocks.end
+        request = Open(key, *place, self._born, digest, narrow=True, reach=planner.length)
+        return Channel(link, request, self._pipeline.blocks, record.takes if record else "")
 
     def _handle(self, event: Event, planner: Planner) -> None:
         match event:
@@ -155,6 +227,11 @@ class Driver:
                 if hop.answered_at > (planner.attempts.starved_since or math.inf):
                     planner.attempts.starved_since = None  # the blocks were served, so the wait for them begins anew
                 planner.blame(hop.span, fault, reason)
+            case Dropped(hop):
+                self._close_hops([hop])
+            case StandbyLost(hop):
+                self._close_hops([hop])
+                planner.aside().blame(hop.span, *hop.loss)
             case Gap(blocks):
                 self._repair = asyncio.create_task(self._fill(blocks, planner))
 
@@ -164,11 +241,10 @@ class Driver:
         try:
             if not pipeline.is_replaying:
                 pipeline.start_replay(await off_loop(pipeline.compacted_log) if pipeline.log.end else [])
+            planner.prompt_tokens = max(planner.prompt_tokens, planner.tokens if pipeline.log.end else 0)
             for span, link in await planner.connect(gap):
                 for part in span.blocks.split(len(span.blocks) if pipeline.by_block else 1):
-                    digest = await self._adapter.offer(link, key := new_key(), part)
-                    request = Open(key, self._servers.model, part.start, part.end, self._born, digest)
-                    pipeline.add(self._attach(Channel(link, request, pipeline.blocks), planner.settings))
+                    pipeline.add(self._attach(await self._channel(part, link, planner), planner.settings))
         except Exception as error:
             self._repair = None
             self.close(error)
@@ -188,8 +264,14 @@ class Driver:
         self._learn(planner.attempts.began, timed=is_lone_token and not pipeline.is_replaying)
         seconds = time.monotonic() - planner.attempts.began
         travel = self._reputation.travel_seconds(route := pipeline.route, planner.settings.use_server_to_server)
+        self._unspilled += len(route) * sum(chunk.inputs.hidden.nbytes for chunk in pipeline.steps[0])
+        upload = self._reputation.upload_seconds(route)
         with suppress(InvalidStateError):  # its caller was interrupted
-            result.set_result(StepResult(pipeline.commit(), route, seconds, travel))
+            result.set_result(StepResult(pipeline.commit(), route, seconds, travel, upload))
+        if self._unspilled > MAX_RESIDENT_BYTES:
+            self._unspilled = 0
+            if resident_bytes(chunks := list(pipeline.log)):
+                self._servers.run_in_background(_in_a_thread(partial(spill, chunks)))
 
     def _learn(self, began: float, timed: bool) -> None:
         """Each server's copy of its output shows when that hop was done, and so how quick the server really is."""
@@ -215,7 +297,10 @@ class Driver:
         usable = {record.peer for record in self._servers.records(settings)} - self._reputation.banned()
         if (hit := prefix_cache_of(self._servers).find(namespace, self._adapter, step, usable)) is None:
             return step
-        hops = [self._attach(channel.fork(self._born), settings, hit.cached) for channel in hit.parked.channels]
+        hops = [
+            self._attach(channel.fork(self._born, step[-1].end), settings, hit.cached)
+            for channel in hit.parked.channels
+        ]
         pipeline.resume(hops, hit.cached, hit.parked.contributors)
         self._show_route(settings)
         return hit.rest
@@ -231,7 +316,7 @@ class Driver:
 
     def _close_hops(self, hops: Iterable[Hop]) -> None:
         for hop in hops:
-            self._detach(hop).close()
+            self._detach(hop).close_after_audits()
 
     def _stop_repair(self) -> None:
         if self._repair is not None:
@@ -248,3 +333,7 @@ class Driver:
     def _show_route(self, settings: ClientConfig) -> None:
         if settings.show_route:
             print(f"Route: {format_route(self._pipeline.route)}", file=sys.stderr)
+
+
+async def _in_a_thread(work: Callable[[], object]) -> None:
+    await off_loop(work)

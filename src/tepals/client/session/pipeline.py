@@ -11,7 +11,8 @@ Invariants
 1. Hops are in block order and do not overlap. Nothing is sent while there is a gap between them.
 2. Every hop has been assigned the log and then each step in `steps`, in order, or something that amounts to them.
 3. The log holds just the steps that were committed, cut back to where the oldest step in `steps` begins. Each of its
-   chunks has, or is about to be given by a replay, the states that enter each hop.
+   chunks has, is owed, or is about to be given by a replay, the states that enter each hop that has yet to compute it.
+4. A standby has been assigned the log as it was, and each step that was committed since. A gap ends every standby.
 """
 
 import itertools
@@ -23,11 +24,14 @@ import torch
 
 from tepals.client.config import ClientConfig
 from tepals.client.session.hop import Delivery, Hop, HopState
+from tepals.client.session.late import Late
 from tepals.client.session.replay_log import Chunk, ReplayLog
+from tepals.client.session.standby import Standby
 from tepals.core.blocks import Blocks
 from tepals.core.frames import Frame
-from tepals.core.messages import Fault
+from tepals.core.messages import Fault, Moving
 from tepals.core.routing import RemoteSpan
+from tepals.model.states.codec import as_dtype
 
 
 class Send(NamedTuple):
@@ -38,7 +42,7 @@ class Send(NamedTuple):
 class Answered(NamedTuple):
     hop: Hop
     chunk: Chunk
-    output: torch.Tensor
+    output: torch.Tensor | Late
 
 
 class ForwardFailed(NamedTuple):
@@ -56,14 +60,26 @@ class Lost(NamedTuple):
     reason: str
 
 
+class Dropped(NamedTuple):
+    """The hop is of no more use, through no fault of its server's."""
+
+    hop: Hop
+
+
+class StandbyLost(NamedTuple):
+    hop: Hop
+
+
 class Gap(NamedTuple):
     """Nothing more will happen until `start_replay` and `add` have filled these blocks."""
 
     blocks: Blocks
 
 
-Event = Send | Answered | ForwardFailed | Lost | Gap
+Event = Send | Answered | ForwardFailed | Lost | Dropped | StandbyLost | Gap
 CanForward = Callable[[str, str], bool]  # whether the first server's outputs are likely to reach the second
+
+_TO_SEND = Delivery.UNSENT, Delivery.TO_CARRY
 
 
 class Pipeline:
@@ -75,6 +91,9 @@ class Pipeline:
         self.hops: list[Hop] = []
         self.steps = deque[Sequence[Chunk]]()  # that are not yet committed, oldest first
         self.contributors: set[RemoteSpan] = set()  # every hop, past or present, on whose work the log rests
+        self.standbys: dict[Hop, Standby] = {}  # by the hop that each is to replace
+        self.defers = not by_block  # whether servers may send their copies late
+        self._is_catching_up = False  # a standby has joined the route, and no step has been committed since
         self._replay: list[Chunk] | None = None  # what new hops are fed first, until the oldest step is committed
 
     @property
@@ -98,7 +117,7 @@ class Pipeline:
     def can_cancel(self) -> bool:
         """Cancel drops all earlier chunks, which would include a replay, and a server cannot undo a reordering."""
         reorders = any(step[0].order is not None for step in self.steps)
-        return bool(self.steps) and self.is_whole and not self.is_replaying and not reorders
+        return bool(self.steps) and self.is_whole and not (self.is_replaying or self._is_catching_up or reorders)
 
     def submit(self, step: Sequence[Chunk]) -> None:
         """The step may begin anywhere up to the end of the one before. An earlier position is a rewind."""
@@ -111,22 +130,40 @@ class Pipeline:
     def advance(self, now: float, settings: ClientConfig, can_forward: CanForward) -> list[Event]:
         """Does all that can be done now. Call it after any change, and now and then while a step is under way."""
         events: list[Event] = [Answered(hop, *answer) for hop in self.hops for answer in hop.take_outputs()]
+        events += self.advance_standbys(now, settings, can_forward)
         events += self._drop_lost_hops()
+        events += self._widen_gaps()
         if not self.is_whole:
             return [*events, Gap(self.blocks.gaps(hop.span.blocks for hop in self.hops)[0])]
-        for index, hop in enumerate(self.hops):
-            events += self._feed(index, settings, can_forward)
-            if check := hop.watch(now, settings.request_timeout):
-                events.append(Send(hop, check))
-        return events
+        return [*events, *self._drive(self.hops, now, settings, can_forward)]
+
+    def advance_standbys(self, now: float, settings: ClientConfig, can_forward: CanForward) -> Iterator[Event]:
+        """The part of `advance` that goes on between steps too."""
+        for leaving, standby in list(self.standbys.items()):
+            yield from (Answered(hop, *answer) for hop in standby.hops for answer in hop.take_outputs())
+            if standby.has_failed:
+                for hop in self.standbys.pop(leaving).hops:
+                    yield StandbyLost(hop) if hop.state is HopState.LOST else Dropped(hop)
+            elif standby.has_caught_up or leaving.state is HopState.LOST:
+                self._switch(leaving)
+                yield Dropped(leaving)
+            else:
+                yield from self._drive(standby.hops, now, settings, can_forward)
+                if standby.report(now):
+                    yield Send(leaving, Frame(Moving(leaving.key)))
 
     def commit(self) -> list[list[torch.Tensor]]:
         """Logs the oldest step. Returns its chunks' outputs from the last block, or `by_block` from each."""
         step = self.steps.popleft()
         edges = range(self.blocks.start + 1, self.blocks.end + 1) if self.by_block else [self.blocks.end]
-        outputs = [[chunk.states[edge] for chunk in step] for edge in edges]
+        outputs = [[as_dtype(chunk.states[edge], chunk.inputs.hidden.dtype) for chunk in step] for edge in edges]
         for chunk in step:
             del chunk.states[self.blocks.end]  # no hop is ever fed these
+            chunk.keep = 0
+        for standby in self.standbys.values():
+            for hop in standby.hops:
+                hop.assign(step)
+        self._is_catching_up = False
         self.log.append(step)
         if self.steps:
             self.log.rewind(self.steps[0][0].position)
@@ -156,6 +193,19 @@ class Pipeline:
         self.hops = sorted([*self.hops, hop], key=lambda hop: hop.span.start)
         self.contributors.add(hop.span)
 
+    def can_replay_from(self, block: int) -> bool:
+        """Whether the states that enter the block are known, or will be, for all that a new hop would be fed."""
+        coming = next((hop.pending for hop in self.hops if hop.span.end == block), {})
+        return all(chunk.will_have(block) or chunk in coming for chunk in itertools.chain(self.log, *self.steps))
+
+    def add_standby(self, leaving: Hop, hops: Sequence[Hop]) -> None:
+        """Starts to build a replacement for a hop, on new ones that cover its blocks. No replay may be under way."""
+        self.log.replace(self.compacted_log())
+        for hop in hops:
+            hop.assign(self.log)
+            self.contributors.add(hop.span)
+        self.standbys[leaving] = Standby(hops)
+
     def resume(self, hops: Sequence[Hop], cached: Sequence[Chunk], contributors: frozenset[RemoteSpan]) -> None:
         """Starts an unused pipeline on a whole route whose caches already begin with the chunks `cached`."""
         self.log.replace(cached)
@@ -166,6 +216,7 @@ class Pipeline:
         """Forgets all that was computed in `block` or after it. Returns the hops that this removes."""
         removed = [hop for hop in self.hops if hop.span.end > block]
         self.hops = [hop for hop in self.hops if hop not in removed]
+        removed += self._end_standbys()
         trusted_to = self.hops[-1].span.end if self.hops else self.blocks.start
         self.contributors = {span for span in self.contributors if span.start < trusted_to}
         for chunk in itertools.chain(self.log, *self.steps):
@@ -177,7 +228,57 @@ class Pipeline:
         hops, self.hops = self.hops, []
         self.steps.clear()
         self._replay = None
+        self._end_standbys()
         return hops
+
+    def _end_standbys(self) -> list[Hop]:
+        standbys, self.standbys = self.standbys, {}
+        return [hop for standby in standbys.values() for hop in standby.hops]
+
+    def _switch(self, leaving: Hop) -> None:
+        """Puts a standby into the route. It has the uncommitted steps still to do, like any replacement."""
+        index, hops = self.hops.index(leaving), self.standbys.pop(leaving).hops
+        for hop in hops:
+            hop.assign(itertools.chain(*self.steps))
+        for later in self.hops[index + 1 :]:
+            later.stop_expecting()
+        self.hops[index : index + 1] = hops
+        leaving.abandon_debts()
+        self._is_catching_up = True
+
+    def _widen_gaps(self) -> Iterator[Event]:
+        """Drops each hop that can never be fed. Then those before a gap, back to where the client has the states."""
+        for before, hop in list(itertools.pairwise(self.hops)):
+            if before.span.end == hop.span.start and _is_starved(hop, before):
+                yield self._drop(hop)
+        if self.is_whole:
+            return
+        for hop in self.hops[::-1]:
+            is_before_gap = hop.span.end not in [self.blocks.end, *(other.span.start for other in self.hops)]
+            if is_before_gap and not self.can_replay_from(hop.span.end):
+                yield self._drop(hop)
+        yield from map(Dropped, self._end_standbys())
+
+    def _drop(self, hop: Hop) -> Dropped:
+        for later in self.hops[self.hops.index(hop) + 1 :]:
+            later.stop_expecting()
+        self.hops.remove(hop)
+        hop.abandon_debts()
+        return Dropped(hop)
+
+    def _drive(
+        self, hops: Sequence[Hop], now: float, settings: ClientConfig, can_forward: CanForward
+    ) -> Iterator[Send]:
+        """Feeds and times consecutive hops."""
+        for index in range(len(hops)):
+            yield from self._feed(hops[index:], settings, can_forward)
+        awaited = {hop.span.start for hop in hops if _awaits_a_copy(hop)}
+        for hop in hops:
+            if check := hop.watch(now, settings.request_timeout, hop.span.end in awaited):
+                yield Send(hop, check)
+        for hop in [*self.hops, *hops] if awaited else ():
+            if hop.span.end in awaited and (hurry := hop.hurry()):
+                yield Send(hop, hurry)
 
     def _drop_lost_hops(self) -> Iterator[Event]:
         """After a lost hop or a missed chunk, no later hop can count on what was to be forwarded."""
@@ -196,25 +297,42 @@ class Pipeline:
         if disturbed:
             self.hops = [hop for hop in self.hops if hop.state is not HopState.LOST]
 
-    def _feed(self, index: int, settings: ClientConfig, can_forward: CanForward) -> Iterator[Send]:
-        hop = self.hops[index]
+    def _feed(self, hops: Sequence[Hop], settings: ClientConfig, can_forward: CanForward) -> Iterator[Send]:
+        """Sends the first of `hops` what it can have."""
+        hop = hops[0]
         for chunk in hop.sendable():
             delivery = hop.pending[chunk]
-            if delivery not in (Delivery.UNSENT, Delivery.TO_CARRY) or hop.span.start not in chunk.states:
+            if delivery not in _TO_SEND or chunk.state(hop.span.start) is None:
                 continue
             # A server drops a chunk that it has seen, without forwarding it. And only the client has a hop's prompts.
             forwards = settings.use_server_to_server and delivery is Delivery.UNSENT and chunk.inputs.prompts is None
-            onward = self._onward(index, chunk, can_forward) if forwards else []
+            onward = _onward(hops, chunk, can_forward) if forwards else []
             if not all(chunk in later.sendable() for later in onward):
                 return
-            yield Send(hop, hop.send(chunk, onward, settings.compression))
+            yield Send(hop, hop.send(chunk, onward, settings.compression, self.defers))
 
-    def _onward(self, index: int, chunk: Chunk, can_forward: CanForward) -> list[Hop]:
-        """The hops after `index` that can each get the chunk straight from the one before."""
-        onward = []
-        for before, hop in itertools.pairwise(self.hops[index:]):
-            sender, receiver = before.span.peer_id, hop.span.peer_id
-            if hop.pending.get(chunk) is not Delivery.UNSENT or sender == receiver or not can_forward(sender, receiver):
-                break
-            onward.append(hop)
-        return onward
+
+def _onward(hops: Sequence[Hop], chunk: Chunk, can_forward: CanForward) -> list[Hop]:
+    """The hops after the first that can each get the chunk straight from the one before."""
+    onward = []
+    for before, hop in itertools.pairwise(hops):
+        sender, receiver = before.span.peer_id, hop.span.peer_id
+        if hop.pending.get(chunk) is not Delivery.UNSENT or sender == receiver or not can_forward(sender, receiver):
+            break
+        onward.append(hop)
+    return onward
+
+
+def _awaits_a_copy(hop: Hop) -> bool:
+    return any(hop.pending[chunk] in _TO_SEND and hop.span.start in chunk.late for chunk in hop.sendable())
+
+
+def _is_starved(hop: Hop, before: Hop) -> bool:
+    """Whether the hop's next chunk needs states that the hop before computed, but that the client will never get."""
+    chunk, delivery = next(iter(hop.pending.items()), (None, None))
+    return (
+        chunk is not None
+        and delivery in _TO_SEND
+        and chunk not in before.pending
+        and not chunk.will_have(hop.span.start)
+    )

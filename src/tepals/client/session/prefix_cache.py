@@ -3,8 +3,10 @@
 Sessions are matched by the hidden states that they were fed, so images and tuned prompts need no rule of their own.
 """
 
+import asyncio
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -13,6 +15,8 @@ import torch
 from tepals.client.session.channel import Channel
 from tepals.client.session.hop import HopState
 from tepals.client.session.replay_log import Chunk
+from tepals.client.session.spill import MAX_RESIDENT_BYTES, resident_bytes, spill
+from tepals.client.swarm.off_loop import off_loop
 from tepals.client.swarm.pinned_adapter import PinnedAdapter
 from tepals.client.swarm.servers import Servers
 from tepals.core.blocks import Blocks
@@ -21,7 +25,7 @@ from tepals.core.routing import RemoteSpan
 
 LEAST_TOKENS = 64  # a shorter prefix is not worth tying a session to a route
 MAX_PARKED = 32
-MAX_PARKED_BYTES = 512 << 20  # of their replay logs, on the client
+MAX_PARKED_BYTES = 8 << 30  # of their replay logs, most of which are on disk
 
 
 class Namespace(NamedTuple):
@@ -48,12 +52,15 @@ class Parked:
         return sum(hidden.nbytes for chunk in self.chunks for hidden in chunk.states.values())
 
     def common_length(self, other: Sequence[Chunk]) -> int:
-        """How many of the first positions are the same, in whole pages. Both must be cut at the same places."""
-        common = 0
-        for ours, theirs in zip(self.chunks, other, strict=False):
-            common += (same := _common_length(ours, theirs))
-            if same < ours.inputs.length:
+        """How many of the first positions are the same, in whole pages."""
+        common, ours, theirs = 0, 0, 0
+        while ours < len(self.chunks) and theirs < len(other):
+            end = min(self.chunks[ours].end, other[theirs].end)
+            common += _common_length(self.chunks[ours], other[theirs], common, end)
+            if common < end:
                 break
+            ours += self.chunks[ours].end == end
+            theirs += other[theirs].end == end
         return common - common % PAGE_TOKENS
 
 
@@ -68,9 +75,14 @@ class PrefixCache:
 
     def __init__(self) -> None:
         self._parked: list[Parked] = []  # the least recently used first
+        self._spilling = asyncio.Lock()
 
     def add(self, new: Parked) -> None:
         """Parks a session's hops, and closes those of any that it supersedes or crowds out."""
+        if new.nbytes > MAX_PARKED_BYTES:  # it would only crowd out all the others, and then itself
+            for channel in new.channels:
+                channel.close()
+            return
         for channel in new.channels:
             channel.park()
         for old in self._alive():
@@ -82,6 +94,16 @@ class PrefixCache:
         self._parked.append(new)
         while len(self._parked) > MAX_PARKED or sum(each.nbytes for each in self._parked) > MAX_PARKED_BYTES:
             self._drop(self._parked[0])
+
+    async def spill(self) -> None:
+        """Moves the least recently used logs to disk until the rest fit in memory, or drops them if it cannot."""
+        async with self._spilling:
+            for parked in list(self._parked):
+                if sum(resident_bytes(each.chunks) for each in self._parked) <= MAX_RESIDENT_BYTES:
+                    return
+                has_room = not resident_bytes(parked.chunks) or await off_loop(partial(spill, parked.chunks))
+                if not has_room and parked in self._parked:
+                    self._drop(parked)
 
     def find(
         self, namespace: Namespace, adapter: PinnedAdapter, step: Sequence[Chunk], usable: Collection[str]
@@ -120,7 +142,7 @@ class PrefixCache:
     def _drop(self, parked: Parked) -> None:
         self._parked.remove(parked)
         for channel in parked.channels:
-            channel.close()
+            channel.close_after_audits()
 
 
 _CACHES = WeakKeyDictionary[Servers, PrefixCache]()
@@ -135,11 +157,11 @@ def is_cacheable(chunk: Chunk) -> bool:
     return chunk.inputs.rows == 1 and chunk.inputs.prompts is None and chunk.inputs.mask is None
 
 
-def _common_length(ours: Chunk, theirs: Chunk) -> int:
-    length = min(ours.inputs.length, theirs.inputs.length)
-    a, b = ours.inputs.between(0, length), theirs.inputs.between(0, length)
+def _common_length(ours: Chunk, theirs: Chunk, start: int, end: int) -> int:
+    """Among the positions `start:end`, which both have."""
+    a, b = (each.inputs.between(start - each.position, end - each.position) for each in (ours, theirs))
     if a.hidden.dtype != b.hidden.dtype:
         return 0
     same = (a.hidden == b.hidden).all(2) & (a.is_long_rope() == b.is_long_rope())
-    same &= a.positions(ours.position) == b.positions(theirs.position)
+    same &= a.positions(start) == b.positions(start)
     return int(torch.cumprod(same[0], 0).sum())

@@ -1,17 +1,17 @@
 """The replay log: the client's record of what each hop was fed, from which any hop's KV cache can be rebuilt."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
+from tepals.client.session.late import Late
+from tepals.core.chunking import CHUNK_TOKENS
 from tepals.core.errors import InvalidRequestError
 from tepals.core.limits import MAX_PAYLOAD_BYTES
 from tepals.model.states.inputs import Inputs
-
-# A long step travels in chunks, so that all servers on the route work on it at once.
-CHUNK_TOKENS = 64
 
 
 @dataclass(eq=False)
@@ -20,9 +20,45 @@ class Chunk:
 
     position: int
     inputs: Inputs  # to the session's first block
-    states: dict[int, torch.Tensor]  # the hidden states known so far, by the block that they enter
+    states: dict[int, torch.Tensor]  # the hidden states known so far, by the block that they enter, as they were sent
     order: tuple[int, ...] | None = None  # first, row i of the cache becomes a copy of row order[i], as beams need
     keep: int | None = None  # if the session's output is wanted only at this many positions, the last ones
+    late: dict[int, Late] = field(default_factory=dict)  # states that a server has passed on, and not yet copied
+
+    def state(self, block: int) -> torch.Tensor | None:
+        """The states that enter the block, if they are here."""
+        if block not in self.states and block in self.late and (copy := self.late[block].get()) is not None:
+            self.record(block, copy)
+        return self.states.get(block)
+
+    def known_states(self) -> dict[int, torch.Tensor]:
+        for block in list(self.late):
+            self.state(block)
+        return self.states
+
+    def has_reached(self, block: int) -> bool:
+        return block in self.states or block in self.late
+
+    def will_have(self, block: int) -> bool:
+        """Whether the states that enter the block are here, or are owed by a hop that is still there."""
+        return self.state(block) is not None or (block in self.late and not self.late[block].debt.is_abandoned)
+
+    def record(self, block: int, output: torch.Tensor | Late) -> None:
+        """Notes the states that enter the block, unless it has them already."""
+        if not isinstance(output, Late):
+            self.states.setdefault(block, output)
+            self.late.pop(block, None)
+        elif not self.will_have(block):
+            self.late[block] = output
+
+    def parts(
+        self, part: Callable[[torch.Tensor], torch.Tensor], edges: Collection[int] | None = None
+    ) -> tuple[dict[int, torch.Tensor], dict[int, Late]]:
+        """The same part of each state, known or late, that enters one of `edges`. It leaves the chunk as it is."""
+        late = {edge: each.then(part) for edge, each in self.late.copy().items() if edges is None or edge in edges}
+        states = {edge: copy for edge, each in late.items() if (copy := each.get()) is not None}
+        states |= {edge: part(each) for edge, each in self.states.copy().items() if edges is None or edge in edges}
+        return states, {edge: each for edge, each in late.items() if edge not in states}
 
     @property
     def end(self) -> int:
@@ -42,11 +78,11 @@ class Chunk:
 
     def between(self, start: int, end: int) -> "Chunk":
         """A view of positions `start:end`, counted from the chunk's first."""
-        states = {block: hidden[:, start:end] for block, hidden in self.states.items()}
+        states, late = self.parts(lambda hidden: hidden[:, start:end])
         inputs = self.inputs.between(start, end)
         later = self.inputs.length - start - inputs.length
         keep = None if self.keep is None else max(0, min(inputs.length, self.keep - later))
-        return Chunk(self.position + start, inputs, states, None if start else self.order, keep)
+        return Chunk(self.position + start, inputs, states, None if start else self.order, keep, late)
 
     def split(self) -> list["Chunk"]:
         size = self.max_length
@@ -59,6 +95,7 @@ class Chunk:
 
     def forget_after(self, block: int) -> None:
         self.states = {edge: hidden for edge, hidden in self.states.items() if edge <= block}
+        self.late = {edge: each for edge, each in self.late.items() if edge <= block}
 
 
 def compose(first: Sequence[int] | None, then: Sequence[int] | None) -> tuple[int, ...] | None:
@@ -84,9 +121,11 @@ class ReplayLog:
         return self._chunks[-1].end if self._chunks else 0
 
     def append(self, chunks: Sequence[Chunk]) -> None:
-        chunks[0].order = compose(self._last_order, chunks[0].order)
+        first, *rest = chunks
+        if self._last_order is not None:  # the chunk itself may yet be sent to a standby, whose rows are in that order
+            first = replace(first, order=compose(self._last_order, first.order))
         self._last_order = None
-        self._chunks += chunks
+        self._chunks += [first, *rest]
 
     def replace(self, chunks: Iterable[Chunk]) -> None:
         self._chunks = list(chunks)
@@ -105,9 +144,8 @@ class ReplayLog:
 
         A chunk that is already so is not copied again.
         """
-        known = [edge for edge in edges if all(edge in chunk.states for chunk in self._chunks)]
         compacted = []
-        for has_prompts, run in itertools.groupby(self._reordered(known), lambda each: each.inputs.prompts is not None):
+        for has_prompts, run in itertools.groupby(self._reordered(edges), lambda each: each.inputs.prompts is not None):
             chunks = list(run)
             compacted += [piece for chunk in chunks for piece in chunk.split()] if has_prompts else _regrouped(chunks)
         return compacted
@@ -117,15 +155,30 @@ class ReplayLog:
         reordered = []
         order = self._last_order
         for chunk in reversed(self._chunks):
-            inputs = chunk.inputs
-            states = {edge: chunk.states[edge] for edge in edges}
-            if order is not None:
-                rows = torch.tensor(order)
-                inputs = inputs.select(rows)
-                states = {edge: hidden[rows] for edge, hidden in states.items()}
-            reordered.append(Chunk(chunk.position, inputs, states, keep=0))
+            rows = None if order is None else torch.tensor(order)
+            inputs = chunk.inputs if rows is None else chunk.inputs.select(rows)
+            states, late = chunk.parts(partial(_in_order, rows), edges)
+            late = {edge: each for edge, each in late.items() if not each.debt.is_abandoned}
+            reordered.append(Chunk(chunk.position, inputs, states, keep=0, late=late))
             order = compose(chunk.order, order)
         return reversed(reordered)
+
+
+def _in_order(rows: torch.Tensor | None, hidden: torch.Tensor) -> torch.Tensor:
+    return hidden if rows is None else hidden[rows]
+
+
+def recut(step: Sequence[Chunk], tokens: int) -> Sequence[Chunk]:
+    """A step that has not been sent, in chunks of about so many `tokens`, in all rows together."""
+    first, usual = step[0], step[0].max_length
+    if tokens == CHUNK_TOKENS or first.inputs.prompts is not None or usual * first.inputs.rows != CHUNK_TOKENS:
+        return step
+    if tokens < CHUNK_TOKENS:
+        size = max(1, tokens // first.inputs.rows)
+        return [piece for chunk in step for piece in chunk.cut(range(size, chunk.inputs.length, size))]
+    groups = [step[start : start + tokens // CHUNK_TOKENS] for start in range(0, len(step), tokens // CHUNK_TOKENS)]
+    keeps = [None if first.keep is None else sum(chunk.keep or 0 for chunk in group) for group in groups]
+    return [replace(_joined(group), order=group[0].order, keep=keep) for group, keep in zip(groups, keeps, strict=True)]
 
 
 def _regrouped(chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -134,7 +187,11 @@ def _regrouped(chunks: Sequence[Chunk]) -> list[Chunk]:
     pieces = (
         piece for chunk in chunks for piece in chunk.cut(range(size - chunk.position % size, chunk.inputs.length, size))
     )
-    return [_joined(list(group)) for _, group in itertools.groupby(pieces, lambda piece: piece.position // size)]
+    # Pieces can be joined only if they have the same states, and await none.
+    alike = itertools.groupby(
+        pieces, lambda each: (each.position // size, sorted(each.states), each.position if each.late else -1)
+    )
+    return [_joined(list(group)) for _, group in alike]
 
 
 def _joined(chunks: Sequence[Chunk]) -> Chunk:
@@ -149,4 +206,4 @@ def _joined(chunks: Sequence[Chunk]) -> Chunk:
         inputs = replace(inputs, mask=torch.cat([chunk.inputs.attended() for chunk in chunks], 1).byte())
     if any(chunk.inputs.long_rope is not None for chunk in chunks):
         inputs = replace(inputs, long_rope=torch.cat([chunk.inputs.is_long_rope() for chunk in chunks], 1).byte())
-    return Chunk(chunks[0].position, inputs, states, keep=0)
+    return Chunk(chunks[0].position, inputs, states, keep=0, late=chunks[0].late)

@@ -214,7 +214,7 @@ class Lookahead:
         result = self._session.wait_for(window)
         (outputs,), draft = result.outputs(), self._ahead.popleft()
         if draft.source is None:
-            self._pace.note_trip(result.seconds, result.travel_seconds, outputs.shape[1])
+            self._pace.note_trip(result.seconds, result.travel_seconds, outputs.shape[1], result.upload_seconds)
         self._session.accept()
         self._answered = draft, outputs
         return outputs[:, draft.place : draft.place + 1]

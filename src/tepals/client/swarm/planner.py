@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import SystemRandom
 
 from tepals.client.config import ClientConfig
@@ -39,7 +39,14 @@ class Planner:
     lost: Counter[str] = field(default_factory=Counter)  # how often this step has lost each server
     adapter: PinnedAdapter = field(default_factory=PinnedAdapter)
     training: bool = False  # whether it routes a training pass, which servers may decline
+    prompt_tokens: int = 0  # that each new server will be sent at once, and must send on
     _warned: set[str] = field(default_factory=set)
+
+    def aside(self) -> "Planner":
+        """One for work that no step waits for. It waits for no server, and its faults count against no step."""
+        settings = replace(self.settings, route_timeout=0.0, max_retries=None)
+        attempts = Attempts(settings, time.monotonic())
+        return replace(self, settings=settings, attempts=attempts, lost=Counter(), prompt_tokens=self.tokens)
 
     async def connect(self, blocks: Blocks, mode: str = "min_latency") -> list[tuple[RemoteSpan, ServerLink]]:
         """Finds a route over `blocks` and dials its servers. It tries other routes until all of one's answer."""
@@ -96,7 +103,7 @@ class Planner:
         return records
 
     def _candidates(self, records: list[ServerRecord]) -> list[Candidate]:
-        return self.servers.reputation.candidates(records, self.tokens, self.lost)
+        return self.servers.reputation.candidates(records, self.tokens, self.lost, self.prompt_tokens)
 
     async def _link_all(self, route: list[RemoteSpan]) -> list[tuple[RemoteSpan, ServerLink]]:
         """Dials the route's servers. Returns nothing if any cannot be reached."""

@@ -13,7 +13,7 @@ from tepals.core.audit import sessions_until_audit, sessions_until_first_audit
 from tepals.core.blocks import Blocks
 from tepals.core.records import ServerRecord
 from tepals.core.retry import Ban
-from tepals.core.routing import Candidate, RemoteSpan
+from tepals.core.routing import Candidate, RemoteSpan, prompt_seconds
 
 _UNKNOWN_RTT = 0.25
 _MEMORY_SECONDS = 120.0  # how long a measured time or a broken link is believed
@@ -36,6 +36,7 @@ class _Seen:
     timed_at: float = 0.0
     sessions_until_audit: float | None = None
     spoiled_at: float = 0.0  # when what another server forwarded to it was last found to be wrong
+    unaudited_at: float = 0.0
     failed_forwards: dict[str, list[float]] = field(default_factory=dict)  # their times, by receiver
 
 
@@ -54,14 +55,17 @@ class Reputation:
     def forget_departed(self) -> None:
         self._seen = {peer: seen for peer, seen in self._seen.items() if peer in self._records}
 
-    def candidates(self, records: Iterable[ServerRecord], tokens: int, lost: Mapping[str, int]) -> list[Candidate]:
+    def candidates(
+        self, records: Iterable[ServerRecord], tokens: int, lost: Mapping[str, int], prompt_tokens: int = 0
+    ) -> list[Candidate]:
         """Prices servers for a step that needs `tokens` of KV cache, and has `lost` some of them so many times."""
         found = []
         for record in records:
             seen = self._seen.get(record.peer, _NOTHING_SEEN)
-            candidate = Candidate.announced(record, seen.rtt)
+            candidate = Candidate.announced(record, seen.rtt, prompt_tokens)
             if seen is not _NOTHING_SEEN or record.free_tokens < tokens or record.peer in lost:
-                candidate = self._as_seen(candidate, seen, lost.get(record.peer, 0), record.free_tokens < tokens)
+                is_full, upload = record.free_tokens < tokens, prompt_seconds(record, prompt_tokens)
+                candidate = self._as_seen(candidate, seen, lost.get(record.peer, 0), is_full, upload)
             found.append(candidate)
         return found
 
@@ -77,6 +81,9 @@ class Reputation:
             return min(self._records[a].next_rtts.get(b, max(rtts[a], rtts[b])), by_client) if direct else by_client
 
         return (rtts[peers[0]] + sum(between(a, b) for a, b in pairwise(peers)) + rtts[peers[-1]]) / 2
+
+    def upload_seconds(self, route: Sequence[RemoteSpan]) -> float:
+        return sum(record.upload_seconds for span in route if (record := self._records.get(span.peer_id)))
 
     def is_banned(self, peer: str) -> bool:
         return peer in self._records and self._read(peer).ban.holds(self._records[peer].issued, time.time())
@@ -157,6 +164,16 @@ class Reputation:
         seen.spoiled_at = time.time()
         seen.sessions_until_audit = 0
 
+    def note_unaudited(self, peers: Collection[str]) -> None:
+        """Notes that an audit never got its copies. Holding those back must be no way to escape one."""
+        for peer in peers:
+            seen = self._edit(peer)
+            seen.unaudited_at = time.time()
+            seen.sessions_until_audit = 0
+
+    def may_defer(self, peer: str) -> bool:
+        return time.time() - self._read(peer).unaudited_at > _SPOILED_SECONDS
+
     def note_dispute(self, peers: Collection[str], blocks: Blocks) -> None:
         self._disputed |= dict.fromkeys(peers, blocks)
 
@@ -173,11 +190,11 @@ class Reputation:
             self._seen[peer] = _Seen()
         return self._seen[peer]
 
-    def _as_seen(self, candidate: Candidate, seen: _Seen, lost: int, is_full: bool) -> Candidate:
+    def _as_seen(self, candidate: Candidate, seen: _Seen, lost: int, is_full: bool, upload: float) -> Candidate:
         peer = candidate.peer
         penalty = _BAN_PENALTY * seen.ban.failures * self.is_banned(peer)
         penalty += _BUSY_PENALTY * (lost + (self.is_busy(peer) or is_full))
         if time.time() - seen.timed_at < _MEMORY_SECONDS:
-            candidate = replace(candidate, block_seconds=seen.block_seconds, wait_seconds=0.0)
+            candidate = replace(candidate, block_seconds=seen.block_seconds, wait_seconds=upload)
         links = {other: rtt for other, rtt in candidate.next_rtts.items() if self.can_forward(peer, other)}
         return replace(candidate, wait_seconds=candidate.wait_seconds + penalty, next_rtts=links)

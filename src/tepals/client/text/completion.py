@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, Protocol
 
 import torch
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tepals.client.hf.cache import RemoteCache, looking_ahead
 from tepals.client.session.session import InferenceSession
@@ -130,13 +129,20 @@ class Completer:
         for pixels, size in zip(media["pixel_values"], media["image_sizes"], strict=True):
             image = pixels[None, :, : size[0], : size[1]].to(self._device, self.model.dtype)
             features += self.model.get_image_features(image, image_sizes=size[None], return_dict=True).pooler_output
-        return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=cast(Any, features))}}
+        return {"images": torch.cat(features)}
 
     @torch.no_grad()
-    def _logits(self, tokens: Sequence[int], cache: RemoteCache, keep: int, **media: Any) -> torch.Tensor:
+    def _logits(
+        self, tokens: Sequence[int], cache: RemoteCache, keep: int, images: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """The logits of the last `keep` tokens, on the CPU, where a seed draws alike whatever the model's device."""
         ids = torch.tensor([tokens], device=self._device)
-        output = self.model(input_ids=ids, logits_to_keep=keep, **media, **{CACHE_KEY: cache})
+        given = {"input_ids": ids}
+        if images is not None:
+            embeds = self.model.get_input_embeddings()(ids)
+            embeds[ids == self.model.config.image_token_id] = images.to(embeds)
+            given = {"inputs_embeds": embeds}
+        output = self.model(**given, logits_to_keep=keep, **{CACHE_KEY: cache})
         return torch.as_tensor(output.logits[0, -keep:]).cpu()
 
     def _score_prompt(

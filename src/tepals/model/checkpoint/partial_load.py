@@ -69,6 +69,9 @@ def load_pruned(
         )
     model.config.name_or_path = model.name_or_path = checkpoint.source
     model.requires_grad_(False)
+    if method_of(config) == "mxfp4":  # transformers 5.17 expands experts to bfloat16, whatever the dtype
+        for stack in (parameter for parameter in model.parameters() if parameter.ndim == 3):
+            stack.data = stack.data.to(dtype)
     for part in model.modules():
         if hasattr(part, "support_avx512bf16_for_cpu"):
             # bitsandbytes would repack its 4-bit weights for this processor, and its backward would then be wrong.

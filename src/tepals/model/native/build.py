@@ -32,7 +32,7 @@ def load_library() -> ctypes.CDLL:
     except (OSError, subprocess.SubprocessError) as error:
         cause = f"in {cache_folder()} ({_describe(error)})"
     try:
-        with TemporaryDirectory(prefix="tepals-") as folder:
+        with TemporaryDirectory(prefix="tepals-draft-") as folder:
             return _load_from(Path(folder, name))
     except subprocess.SubprocessError as error:
         raise BuildError(f"{_compiler()[0]} cannot compile it ({_describe(error)}). Set $CC to gcc or clang") from None

@@ -101,7 +101,8 @@ class FusedBlock(nn.Module):
     def _mlp(self, hidden: torch.Tensor, loras: LoraBatch | None) -> torch.Tensor:
         if not self.spec.routing:
             return self._dense(hidden, loras)
-        _, weights, chosen = self.router(hidden)
+        first, weights, last = self.router(hidden)
+        chosen = first if last.is_floating_point() else last  # granite's logits came last in transformers 5.17
         routed: torch.Tensor = self.experts(hidden, chosen, weights)
         return routed + self._dense(hidden, loras) if "down" in self.spec.products else routed
 

@@ -1,4 +1,4 @@
-"""Lossy compression of hidden states on the wire: float16, bfloat16 or int8. It is used only if a client asks."""
+"""How hidden states travel: in no more bits than either end computes in, or with lossy compression if a client asks."""
 
 from collections.abc import Mapping
 
@@ -6,10 +6,32 @@ import torch
 
 from tepals.core.errors import InvalidRequestError
 from tepals.core.tensors import RawTensor
-from tepals.model.states.codec import decode, encode
+from tepals.model.states.codec import as_dtype, decode, encode
 
 _VALUES_PER_OUTLIER = 64  # one value in this many travels exactly
 _INT8_PARTS = {"hidden": torch.int8, "scales": torch.float32, "outliers": torch.float32, "places": torch.int16}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def sent_by(dtype: torch.dtype, quant_type: str) -> str:
+    """The dtype of a server's outputs. A quantised one is inexact anyway, and by more than bfloat16's rounding."""
+    return "bfloat16" if quant_type != "none" and dtype.itemsize > 2 else dtype_name(dtype)
+
+
+def narrowed(hidden: torch.Tensor, precision: str) -> torch.Tensor:
+    """The states in 16 bits, if `precision` has no more and can hold them. Otherwise they are left as they are."""
+    if precision not in ("bfloat16", "float16") or hidden.itemsize <= 2:
+        return hidden
+    narrow = hidden.to(getattr(torch, precision))
+    return narrow if narrow.isfinite().all() else hidden
+
+
+def for_receiver(hidden: torch.Tensor, session: torch.dtype, takes: str) -> torch.Tensor:
+    """The states as they go to a server whose record says that it `takes` that dtype."""
+    return narrowed(hidden, takes) if takes else as_dtype(hidden, session)
 
 
 def compress(hidden: torch.Tensor, compression: str | None) -> dict[str, RawTensor]:

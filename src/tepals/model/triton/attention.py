@@ -7,7 +7,7 @@ from the device, so one launch suits every context.
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 import triton
@@ -90,6 +90,8 @@ def attend(
     tile_queries = 16 if tables.tile_tokens == DECODE_TILE or queries.dtype == torch.float32 else 64
     in_registers = torch.version.hip or queries.dtype == torch.float32  # where larger tiles of keys would spill
     tile_keys, stages = (16, 1) if in_registers else (max(16, min(64, _KEYS // width)), 2)
+    # ptxas would spill the float32 kernel, to fit one more program on a core.
+    limits: dict[str, Any] = {"maxnreg": 255} if in_registers and not torch.version.hip else {}
     parts = triton.cdiv(tables.tile_tokens * heads // key_heads, tile_queries)
     splits = max(
         1, min(_MOST_SPLITS, _WAVES * multiprocessors(queries.device) // (len(tables.tiles) * parts * key_heads))
@@ -99,7 +101,7 @@ def attend(
     tensors = partials, weights, queries.contiguous(), *cache[:3], tables.tiles, tables.pages, sinks
     sizes = heads, key_heads, size, width, parts, tile_queries, tile_keys
     grid = len(tables.tiles) * parts, key_heads, splits
-    launch(_attend, grid, *tensors, cache.window or 1 << 30, scale, softcap, *sizes, num_stages=stages)
+    launch(_attend, grid, *tensors, cache.window or 1 << 30, scale, softcap, *sizes, num_stages=stages, **limits)
     mixed = queries.new_empty(tokens, heads * size)
     launch(_merge, (tokens * heads,), mixed, partials, weights, splits, size, width, _MOST_SPLITS)
     return mixed

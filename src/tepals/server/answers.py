@@ -1,0 +1,60 @@
+"""Sends a session's results on: to the next server first, and to the client after that."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from tepals.core.frames import Frame
+from tepals.core.messages import Copy, Output, Passed, Step
+from tepals.core.outbox import lane_of
+from tepals.core.tensors import RawTensor
+from tepals.net.link import Link
+from tepals.server.neighbours import Neighbours
+
+
+@dataclass
+class _Answer:
+    step: Step
+    output: Mapping[str, RawTensor]
+    is_forwarded: bool | None  # None while the forward is on its way
+
+
+class Answers:
+    """A large result is answered only once the next server has it, so the client's window paces this uplink too.
+
+    The answer is then a mere `Passed`, if the step allows that and the server has room to hold the copy.
+    """
+
+    def __init__(self, link: Link, neighbours: Neighbours, most_copy_bytes: int) -> None:
+        self._link = link
+        self._neighbours = neighbours
+        self._most_copy_bytes = most_copy_bytes
+        self._waiting = deque[_Answer]()  # a client takes its answers in order
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def send(self, step: Step, output: Mapping[str, RawTensor], onward: Frame | None) -> None:
+        self._waiting.append(answer := _Answer(step, output, None))
+        if onward is not None:
+            assert isinstance(onward.message, Step)
+            self._neighbours.forward(peer := step.onward[0].peer, onward.message, onward.tensors)
+            if lane_of(onward) is not None and (link := self._neighbours.paced_link(peer)):
+                link.when_delivered(onward.message.session, partial(self._settle, answer))
+                return
+        self._settle(answer, False)
+
+    def drop(self) -> None:
+        self._waiting.clear()
+
+    def _settle(self, answer: _Answer, is_forwarded: bool) -> None:
+        answer.is_forwarded = is_forwarded
+        while self._waiting and self._waiting[0].is_forwarded is not None:
+            step, output = (ready := self._waiting.popleft()).step, ready.output
+            can_defer = ready.is_forwarded and step.defers and self._link.takes_pieces
+            if can_defer and self._link.uplink.copy_bytes < self._most_copy_bytes:
+                self._link.send(Passed(step.session, step.number))
+                self._link.send(Copy(step.session, step.number), output)
+            else:
+                self._link.send(Output(step.session, step.number), output)
