@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from random import Random
 
 import psutil
@@ -20,29 +20,37 @@ from benchmarks.rig import quiet_swarm
 from tepals import ClientConfig
 from tests.cable import Cables
 from tests.models import exactly, llama_config, local_model, save_random, tokens
+from tests.release.versions import Release, Released
 from tests.swarm import PATIENCE, record_of, wait_until
 from tests.training import gradients
 
 SPANS = ["0:4", "4:8", "0:5", "3:8", "0:8"]  # the last is the one that is never harmed, and is used last of all
 BOOTSTRAP = len(SPANS)
 FAULTS = ["kill", "freeze", "drain", "partition", "slow link", "dead daemon", "client's daemon", "lost bootstrap"]
+HOME_LINK, RELEASED = "0.02 1250000", (1, 2)
 MODES = [{}, {"prompt_lookup_num_tokens": 4}, {"num_beams": 2}]
 FAULT_SECONDS = 4.5  # longer than a client waits for a heartbeat
 
 
 class Chaos:
-    def __init__(self, swarm, source, seed):
+    def __init__(self, swarm, source, seed, released=None):
+        """With `released`, which starts peers of the first release, two servers are those, and every link is slow."""
+        self.released, self.usual_link = released, HOME_LINK if released else ""
         self.swarm, self.source, self.rng = swarm, source, Random(seed)
         self.cables, self.peers = Cables(swarm, len(SPANS) + 1), {}
+        for nth in range(len(SPANS) + 1):
+            self.cables.set(nth, self.usual_link)
         swarm.bootstrap = self.start(BOOTSTRAP)
+        if released:
+            released.address = swarm.address
         for server in [self.start(nth) for nth in range(len(SPANS))]:
             server.started()
         self.remote, local = (
             swarm.client(source, audit_rate=ClientConfig().audit_rate, update_period=3),
             local_model(source),
         )
-        system = tokens(1, 70, seed=99)
-        prompts = [torch.cat([system[:, : 70 * (nth % 2)], tokens(1, 5 + nth, seed=nth)], 1) for nth in range(6)]
+        system = tokens(1, length := 400 if released else 70, seed=99)
+        prompts = [torch.cat([system[:, : length * (nth % 2)], tokens(1, 5 + nth, seed=nth)], 1) for nth in range(6)]
         self.cases = [(ids, exactly(20, **mode)) for ids in prompts for mode in MODES]
         self.answers = [local.generate(ids, **options) for ids, options in self.cases]
         self.gradient = gradients(local, tokens(4, 40))["inputs"]
@@ -55,7 +63,8 @@ class Chaos:
             self.peers[nth] = self.swarm.command("bootstrap", *flags)
             return self.peers[nth]
         flags += ["--attn_cache_tokens", "4096", "--update_period", "2", "--expiration", "20"]
-        self.peers[nth] = self.swarm.launch(self.source, SPANS[nth], *flags, "--throughput", 1 if nth == 4 else 1000)
+        version = self.released if self.released and nth in RELEASED else self.swarm
+        self.peers[nth] = version.launch(self.source, SPANS[nth], *flags, "--throughput", 1 if nth == 4 else 1000)
         return self.peers[nth]
 
     def chat(self, rng):
@@ -101,7 +110,7 @@ class Chaos:
         elif fault in ("partition", "slow link"):
             self.cables.set(nth, "cut" if fault == "partition" else "0.1 100000")
             time.sleep(FAULT_SECONDS)
-            self.cables.set(nth)
+            self.cables.set(nth, self.usual_link)
         elif fault.endswith("daemon"):
             parent = psutil.Process(peer.process.pid if fault == "dead daemon" else None)
             ours = self.remote.remote_blocks.sequence_manager.connection().servers._node.daemon.p2p._child.pid
@@ -111,9 +120,10 @@ class Chaos:
         else:
             if fault == "drain":
                 peer.signal(signal.SIGTERM)
-                peer.exit_code()
+                peer.process.join(PATIENCE)
             peer.kill()
-            peer.process.close()  # or its pipes would count among the client's descriptors
+            if peer in self.swarm.peers:
+                peer.process.close()  # or its pipes would count among the client's descriptors
             time.sleep(FAULT_SECONDS if nth == BOOTSTRAP else 1)
             self.start(nth).wait_for(r"/p2p/" if nth == BOOTSTRAP else "Started")
         self.counts[fault] += 1
@@ -155,9 +165,16 @@ def main():
     parser.add_argument("--generations", type=int, default=1000)
     parser.add_argument("--minutes", type=float, default=20, help="the least that it lasts")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--homes", action="store_true", help="slow links, longer prompts, and two released servers")
     args = parser.parse_args()
-    with quiet_swarm() as swarm:
-        chaos, began = Chaos(swarm, save_random(swarm.folder / "model", llama_config()), args.seed), time.monotonic()
+    with quiet_swarm() as swarm, ExitStack() as running:
+        released = None
+        if args.homes:
+            release = running.enter_context(Release(swarm.folder / "release").running())
+            released = Released(swarm.folder, release)
+            running.callback(lambda: [peer.kill() for peer in released.peers])
+        chaos = Chaos(swarm, save_random(swarm.folder / "model", llama_config()), args.seed, released)
+        began = time.monotonic()
         print(f"{'minute':6}{'generations':>13}{'the client':>22}{'the unharmed server':>22}")
         with chaos.busy():
             while (time.monotonic() - began) / 60 < args.minutes or chaos.counts["generations"] < args.generations:

@@ -26,7 +26,7 @@ services:
     command: serve ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} -c /swarm/join.yml --num_blocks ${NUM_BLOCKS:-10}
     environment: {OMP_NUM_THREADS: "1"}
     deploy: {replicas: 3}
-    stop_grace_period: 40s
+    stop_grace_period: 620s
     restart: unless-stopped
 
   monitor:

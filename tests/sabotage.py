@@ -10,7 +10,7 @@ import torch
 
 from tepals.core import limits
 from tepals.core.blocks import Blocks
-from tepals.core.messages import Output, Refusal, Step
+from tepals.core.messages import Copy, Output, Received, Refusal, Step
 from tepals.core.records import ServerRecord
 from tepals.core.scheduler import Scheduler
 from tepals.model.checkpoint.checkpoint import Checkpoint
@@ -20,7 +20,7 @@ from tepals.model.transfers import Download
 from tepals.net import directory
 from tepals.net.libp2p import DHTLocalStorage
 from tepals.net.link import Link
-from tepals.server import server
+from tepals.server import answers, server
 from tepals.server.adapters import Adapters
 from tepals.server.training import TrainingQueue
 
@@ -214,3 +214,15 @@ def computes_wrongly(switch):
 def runs_other_weights(source):
     load = server.load_first_span
     server.load_first_span = lambda _, *rest: load(Checkpoint(source), *rest)
+
+
+def withholds_copies():
+    _on_each_send(lambda message, tensors: None if isinstance(message, Copy) else (message, tensors))
+
+
+def never_acknowledges():
+    _on_each_send(lambda message, tensors: None if isinstance(message, Received) else (message, tensors))
+
+
+def gives_up_forwards_after(seconds):
+    answers._FORWARD_SECONDS = seconds

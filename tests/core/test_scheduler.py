@@ -186,3 +186,16 @@ def test_long_prompts_that_do_not_fit_together_queue_and_none_is_computed_twice(
             computed += job.scheduled
             scheduler.record(job, now)
     assert computed == 10 * 4000
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_session_that_claims_the_whole_cache_and_never_fills_it_keeps_nobody_out(length):
+    scheduler, now = Scheduler(PageAllocator(100), PrefillBudget(128, 128), 384), 0.0
+    hog = scheduler.open(b"hog", 0, Blocks(0, 1), now, "one", reach=1600)
+    scheduler.submit(Job(hog, 0, 0, 1, length))
+    scheduler.record(*scheduler.schedule(now).jobs, now)
+    scheduler.submit(Job(other := scheduler.open(b"other", 1, Blocks(0, 1), now, "two", reach=128), 0, 0, 1, 64))
+    while not other.has_begun:
+        hog.active_at = now = now + 1
+        assert now < 60
+        scheduler.schedule(now)

@@ -54,6 +54,16 @@ def test_a_server_that_dies_owing_its_copies_and_then_the_next_change_nothing(sw
     assert client.exit_code() == 0
 
 
+def test_a_server_is_not_blamed_when_the_next_never_acknowledges_its_forwards(swarm, llama):
+    first = swarm.launch(llama, "0:4", sabotage=partial(sabotage.gives_up_forwards_after, 0.5))
+    swarm.launch(llama, "4:8", sabotage=sabotage.never_acknowledges).started()
+    first.started()
+    hidden = states(1, 101)
+    with swarm.client(llama, max_retries=0).inference_session() as session:
+        session.step(hidden[:, :1])
+        assert_close(session.step(hidden[:, 1:]), local_blocks(llama, hidden)[:, 1:])
+
+
 def test_a_server_whose_address_changes_is_found_again(swarm, homes, llama, tmp_path):
     server = homes.launch(1, llama, "0:8").started()
     client = swarm.spawn(converse, llama, swarm.address, gate := tmp_path / "gate", 2, sabotage=homes.within(4))

@@ -104,7 +104,7 @@ def test_a_forwarded_port_needs_no_relay_and_with_neither_the_cure_is_given(inte
     )
     assert "relay" not in forwarded.started().log and f"/ip4/11.0.0.2/tcp/{FORWARDED_PORT}" in forwarded.log
     assert stuck.exit_code() == 1 and "Forward a port" in stuck.log.splitlines()[-1] and "Loading" not in stuck.log
-    assert doctor.exit_code() == 0 and "only through a relay" in doctor.log
+    assert doctor.exit_code() == 0 and "come through a relay" in doctor.log
     client = internet.spawn(send_4_mib_each_way, llama, internet.address, sabotage=partial(enter, WAN))
     assert client.exit_code() == 0
 

@@ -49,7 +49,12 @@ def run(args: argparse.Namespace) -> int:
             create_key_file(args.swarm_key_path)
             logger.info("Made a new key, and so a new swarm, in %s", args.swarm_key_path)
     config = options.node_config(args, "bootstrap", must_join=False)
-    config = replace(config, is_relay=not args.no_relay, check_reachability=args.use_auto_relay)
+    config = replace(
+        config,
+        is_relay=not args.no_relay,
+        check_reachability=args.use_auto_relay or args.map_port,
+        auto_relay=args.use_auto_relay,
+    )
     config = replace(config, knows_relays=not args.no_relay or args.use_auto_relay)
 
     async def live() -> None:

@@ -155,6 +155,7 @@ def add_node(parser: argparse.ArgumentParser) -> None:
     add_peers(parser)
     add("--port", type=number(int, 0, 65535), metavar="N", help="the port to listen on (default: any free one)")
     add("--public_ip", type=ip_address, metavar="IP", help="where others reach that port, if it is forwarded")
+    add("--map_port", action="store_true", help="ask the router to forward a port, by UPnP or NAT-PMP")
     add("--host_maddrs", nargs="+", metavar="ADDR", help="where to listen, in full (default: every IPv4 interface)")
     add("--announce_maddrs", nargs="+", metavar="ADDR", help="where others reach it, in full")
     add("--identity_path", type=path, metavar="FILE", help="its key, created if absent (default: in your data folder)")
@@ -200,6 +201,7 @@ def node_config(args: argparse.Namespace, role: str, *, must_join: bool) -> "Nod
         announce_maddrs=tuple(announced),
         # An announced address is trusted, as the check would only probe the address that the peer dials from.
         check_reachability=not announced,
+        map_port=args.map_port,
         swarm_key=load_key(args.swarm_key_path),
         identity_paths=(args.identity_path,) if args.identity_path else tuple(own),
     )

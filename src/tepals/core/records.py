@@ -11,6 +11,13 @@ from tepals.core.messages import Boundary, Count, Digest, Finite, PeerId
 
 CHOOSING, JOINING, ONLINE, OFFLINE = "choosing", "joining", "online", "offline"
 MAX_NAME_LENGTH = 96
+REACHED = {  # how a server can be called, and why
+    "direct": "Peers call it directly",
+    "forwarded": "Peers call it at a port that its router forwards",
+    "mapped": "Peers call it at a port that it asked its router for",
+    "relay": "No call got past its router, so peers come through a relay, and then directly if a hole can be punched",
+    "": "No peer elsewhere has tried to call it",
+}
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Address = Annotated[str, Meta(max_length=MAX_RELAY_ADDRESS)]
@@ -56,6 +63,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True):
     max_length: Count = 0  # of a session; 0 is the model's own limit
     next_rtts: Annotated[dict[PeerId, Finite], Meta(max_length=MAX_NEXT_SERVERS)] = {}
     addresses: Annotated[list[Address], Meta(max_length=MAX_ADDRESSES)] = []  # by which peers notice that it has moved
+    reached: Name = ""  # a key of REACHED
     relays: Annotated[list[Address], Meta(max_length=MAX_RELAYS)] = []  # if it cannot be called directly
 
     @property

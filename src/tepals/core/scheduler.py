@@ -92,11 +92,8 @@ class Session(Generic[JobT]):
 
     def demand(self, now: float) -> PageDemand:
         job = self.jobs.get(self.next_number)
-        pages = (
-            job.rows * pages_for(max(job.end, self.reach))
-            if job
-            else sum(map(len, self.table)) * (not self.is_idle(now))
-        )
+        held = sum(map(len, self.table)) + self.unfilled_pages(len(self.table))
+        pages = job.rows * pages_for(max(job.end, self.reach)) if job else held * (not self.is_idle(now))
         waited = 0 if self.queued_since is None else now - self.queued_since
         return PageDemand(self.born, self.key, self.peer, pages, waited)
 
@@ -165,6 +162,7 @@ class Scheduler(Generic[JobT]):
     def cancel(self, session: Session[JobT], number: int) -> list[JobT]:
         """Drops the jobs before `number`, and returns them. One that has been admitted runs to its end."""
         session.wanted_from = max(session.wanted_from, number)
+        session.reach = 0
         stale = [each for each, job in session.jobs.items() if each < number and job.copies is None]
         dropped = [session.jobs.pop(each) for each in stale]
         if session.next_number not in session.jobs:
@@ -217,7 +215,8 @@ class Scheduler(Generic[JobT]):
         del session.jobs[job.number]
         session.next_number = max(job.number + 1, session.wanted_from)
         session.length = job.end
-        session.reach = 0 if job.end >= session.reach else session.reach
+        if job.end >= session.reach or job.length == 1:  # its prompt is over
+            session.reach = 0
         if sliding := self.sliding_window:
             pages = max(0, job.end - sliding.tokens - REWIND_TOKENS - session.sliding_start) // PAGE_TOKENS
             sliding.allocator.drop_first(session.sliding_table, pages)

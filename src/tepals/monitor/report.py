@@ -14,7 +14,7 @@ from random import Random
 
 from tepals.core.blocks import Blocks
 from tepals.core.placement import Placement
-from tepals.core.records import JOINING, ONLINE, ServerRecord
+from tepals.core.records import JOINING, ONLINE, REACHED, ServerRecord
 from tepals.core.routing import Candidate, fastest_route, step_seconds
 from tepals.core.sanitize import printable, short_peer
 from tepals.monitor import schema
@@ -154,6 +154,7 @@ def _row(seen: Observation, holders: Sequence[int], pings: dict[str, float]) -> 
         torch_dtype=_redacted(record.dtype),
         quant_type=_redacted(record.quant_type),
         using_relay=bool(record.relays),
+        reached=REACHED.get(way, "") if (way := "relay" if record.relays else record.reached) else "",
         throughput=record.span_speed(record.throughput),
         inference_rps=record.throughput,
         forward_rps=record.prefill_throughput,

@@ -23,6 +23,7 @@ class ServerInfo(BaseModel):
     torch_dtype: str
     quant_type: str
     using_relay: bool
+    reached: str = Field(description="How peers call it, and why, in words. Empty if it does not say")
     throughput: float = Field(description="Tokens a second that it adds to each block of its span")
     inference_rps: float = Field(description="Decoded tokens a second through one block")
     forward_rps: float = Field(description="Prefilled tokens a second through one block")

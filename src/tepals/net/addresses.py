@@ -5,6 +5,7 @@ import re
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from ipaddress import ip_address
 
 import psutil
 from multiaddr import Multiaddr
@@ -71,3 +72,15 @@ def telling_addresses(own: Iterable[str], source: str | None) -> list[str]:
     plain = [found[0] for address in own if (found := re.match(r"/ip[46]/[^/]+/tcp/\d+(?=/p2p/\w+$)", address))]
     outward = [address for address in plain if not address.startswith(("/ip4/127.", "/ip6/::1/"))]
     return sorted(outward, key=lambda address: f"/{source}/" not in address)[:MAX_ADDRESSES]
+
+
+def tcp_endpoints(addresses: Iterable[str]) -> list[tuple[str, int]]:
+    """The host and port of each plain TCP address."""
+    matches = (re.fullmatch(r"/ip[46]/([^/]+)/tcp/(\d+)(/p2p/\w+)?", address) for address in addresses)
+    return [(found[1], int(found[2])) for found in matches if found]
+
+
+def is_behind_nat(source: str, peers: Iterable[str]) -> bool:
+    """Whether this machine has a private IPv4 address, and a peer has a public one."""
+    is_private = ip_address(source).version == 4 and not ip_address(source).is_global
+    return is_private and any(ip_address(host).is_global for host, _ in tcp_endpoints(peers))

@@ -156,6 +156,8 @@ class Daemon:
         is_relay: bool = False,
         relays: Sequence[str] = (),
         knows_relays: bool = True,
+        maps_port: bool = False,
+        is_client: bool = False,
     ) -> "Daemon":
         """With nothing to `listen` on, the daemon only dials out. With `relays`, it is called through them.
 
@@ -184,12 +186,12 @@ class Daemon:
                     host_maddrs=listen,
                     announce_maddrs=announce,
                     no_listen=not listen,
-                    dht_mode="server" if listen and not relays else "client",
+                    dht_mode="server" if listen and not (relays or is_client) else "client",
                     force_reachability="private" if relays else "public" if is_relay else None,
                     use_relay=knows_relays,
                     use_auto_relay=bool(relays),
                     trusted_relays=relays,
-                    nat_port_map=False,
+                    nat_port_map=maps_port,
                     check_if_identity_free=False,
                     startup_timeout=_START_SECONDS,
                 )
@@ -212,9 +214,17 @@ class Daemon:
     async def stop(self) -> None:
         await self.p2p.shutdown()
 
-    async def addresses(self) -> list[str]:
+    async def addresses(self, *, latest: bool = False) -> list[str]:
+        """Those that it started with, unless `latest`."""
         with _dial_errors(0):
-            return [str(address) for address in await self.p2p.get_visible_maddrs()]
+            return [str(address) for address in await self.p2p.get_visible_maddrs(latest)]
+
+    def listening_port(self) -> int | None:
+        """Its own TCP port, and not one that a router has mapped to that."""
+        with suppress(psutil.Error):
+            sockets = psutil.Process(self.p2p._child.pid).net_connections("tcp")
+            return next((each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr), None)
+        return None
 
     async def address_of(self, peer: str) -> str:
         """Where a connected peer's connection comes from."""

@@ -1,4 +1,4 @@
-"""NAT traversal: works out whether peers can dial a node directly, at a forwarded port, or only through a relay."""
+"""NAT traversal: works out whether peers can dial a node directly, at a port on its router, or only through a relay."""
 
 import asyncio
 import itertools
@@ -8,11 +8,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from tepals.core.errors import NetworkError
 from tepals.core.limits import MAX_RELAY_ADDRESS, MAX_RELAYS
 from tepals.net import reachability
+from tepals.net.addresses import is_own_address, tcp_endpoints
 from tepals.net.libp2p import Daemon
 
 logger = logging.getLogger(__name__)
 
 _ROUNDS_PER_RELAY_CHECK, _ROUNDS_PER_DIAL_BACK = 12, 30
+_MAPPING_TRIES, _MAPPING_SECONDS = 30, 0.5  # the daemon looks for a router for ten seconds
 
 
 class Nat:
@@ -21,44 +23,49 @@ class Nat:
     The daemon takes them only as it starts, so `probe` and `recheck` return whether the caller must restart it.
     """
 
-    def __init__(self, initial_peers: Sequence[str], auto_relay: bool) -> None:
-        self.is_reachable: bool | None = None  # None if no peer has tried to dial back
+    def __init__(self, initial_peers: Sequence[str], auto_relay: bool, maps_port: bool = False) -> None:
+        self.reached = ""  # a key of `core.records.REACHED`
         self.relays: list[str] = []  # that the node is dialled through
         self.announced: list[str] = []  # if the router forwards a port: its addresses, then the node's own
         self._initial_peers = initial_peers
         self._auto_relay = auto_relay
+        self._maps_port = maps_port
         self._forwarded: list[str] = []
         self._relay_answered = True
 
     async def probe(self, daemon: Daemon) -> bool:
         """Asks the initial peers to dial back. If they cannot, takes them as relays, for `verify_relays` to test."""
-        reached = await reachability.dial_back(daemon, self._initial_peers)
-        self.is_reachable = None if reached is None else bool(reached)
-        if reached != []:
-            return await self._note_forwarded(daemon, reached or [])
+        if self._maps_port and await self._is_mapped(daemon):
+            self.reached = "mapped"
+            return False
+        if (reached := await self._dial_back(daemon)) != []:
+            return await self._note_reached(daemon, reached or [])
+        self.reached = "relay"
         if self._auto_relay:
             self.relays = [address for address in self._initial_peers if len(address) <= MAX_RELAY_ADDRESS]
         return bool(self.relays)
 
     async def verify_relays(self, daemon: Daemon) -> None:
         """For a node that cannot be dialled: keeps the relays that carry bulk traffic, and raises if none does."""
-        if self.is_reachable is not False:
+        if self.reached != "relay":
             return
         self.relays = (await self._working_relays(daemon, in_bulk=True))[:MAX_RELAYS]
         if not self.relays:
             raise NetworkError(
                 "Peers cannot call this machine, and it has no working relay. Forward a port to it and give that as "
-                "--port, or join through a bootstrap node that relays"
+                "--port, try --map_port, or join through a bootstrap node that relays"
             )
         logger.info("Peers cannot call this machine, so they will come through the relay %s", self.relays[0])
 
     async def recheck(self, daemon: Daemon, greet: Callable[[str], Awaitable[str | None]], nth: int) -> bool:
-        """The `nth` round of checks for a changed public address, or for a lost reservation at a relay.
+        """The `nth` round of checks for a changed public address, a port that has opened, or a lost reservation.
 
-        The daemon does not renew a lost reservation in time by itself. `greet` returns None if an address answers.
+        The daemon does not renew a lost reservation at a relay in time. `greet` returns None if an address answers.
         """
-        if self._forwarded and nth % _ROUNDS_PER_DIAL_BACK == 0:
-            return await self._note_forwarded(daemon, await reachability.dial_back(daemon, self._initial_peers) or [])
+        is_time = (self._forwarded or self.relays) and nth % _ROUNDS_PER_DIAL_BACK == 0
+        if is_time and (reached := await self._dial_back(daemon)):
+            relays, self.relays = self.relays, []
+            return await self._note_reached(daemon, reached) or bool(relays)
         if self.relays:
             is_due = not self._relay_answered or nth % _ROUNDS_PER_RELAY_CHECK == 0
             self._relay_answered = None in await asyncio.gather(*map(greet, self.relays))
@@ -67,15 +74,31 @@ class Nat:
                 return True
         return False
 
+    async def _dial_back(self, daemon: Daemon) -> list[str] | None:
+        port = daemon.listening_port()
+        return await reachability.dial_back(daemon, self._initial_peers, port) if port else None
+
+    async def _is_mapped(self, daemon: Daemon) -> bool:
+        """Waits for the daemon to get a port from the router, by UPnP or NAT-PMP, and has peers try that."""
+        for _ in range(_MAPPING_TRIES):
+            for host, port in tcp_endpoints(await daemon.addresses(latest=True)):
+                if not is_own_address(host):
+                    logger.info("The router has mapped port %d of %s to this machine", port, host)
+                    return await reachability.dial_back(daemon, self._initial_peers, port) != []
+            await asyncio.sleep(_MAPPING_SECONDS)
+        logger.warning("The router has mapped no port. It may have UPnP and NAT-PMP turned off")
+        return False
+
     async def _working_relays(self, daemon: Daemon, *, in_bulk: bool) -> list[str]:
         trials = (reachability.relay_works(daemon, relay, in_bulk=in_bulk) for relay in self.relays)
         return list(itertools.compress(self.relays, await asyncio.gather(*trials)))
 
-    async def _note_forwarded(self, daemon: Daemon, reached: list[str]) -> bool:
+    async def _note_reached(self, daemon: Daemon, reached: list[str]) -> bool:
         """Adds the addresses that peers reached and the daemon does not announce. Returns whether there were any."""
-        own = [address.rpartition("/p2p/")[0] for address in await daemon.addresses()]
+        own = [address.rpartition("/p2p/")[0] for address in await daemon.addresses() if "p2p-circuit" not in address]
         if forwarded := [address for address in reached if address not in own]:
             logger.info("Peers can call this machine at %s", forwarded[0])
             self.announced = [*forwarded, *(address for address in own if address not in self._forwarded)]
             self._forwarded = forwarded
+        self.reached = "forwarded" if self._forwarded else "direct" if reached else ""
         return bool(forwarded)

@@ -14,8 +14,8 @@ from typing import Any, Self
 
 from tepals.core.errors import NetworkError
 from tepals.core.records import ServerRecord
-from tepals.net import directory, reachability
-from tepals.net.addresses import check_port_is_free, is_own_address, source_address, telling_addresses
+from tepals.net import directory, punch, reachability
+from tepals.net.addresses import check_port_is_free, is_behind_nat, is_own_address, source_address, telling_addresses
 from tepals.net.identity import Identity, claim
 from tepals.net.leftovers import remove_leftovers
 from tepals.net.libp2p import DHTID, Daemon, DHTNode, PeerID, StreamHandler, ValidationError
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 PROTOCOL = "/tepals/1"
 _REJOIN_SECONDS = 10.0
 _WATCH_SECONDS = 0.8
+_PUNCH_SECONDS = 600.0  # between tries for one peer
 _READING_BYTES_A_SECOND = 64 << 10
 _GREETINGS = 3  # a peer that has only just started may miss the first
 
@@ -42,6 +43,7 @@ class NodeConfig:
     knows_relays: bool = True  # False is the only way to carry none at all, but it can then use no relay either
     check_reachability: bool = False
     auto_relay: bool = True  # use the initial peers as relays, if the check fails
+    map_port: bool = False  # ask the router for a port, by UPnP or NAT-PMP
     connect_timeout: float = 5.0
 
 
@@ -58,10 +60,11 @@ class Node:
         self._running = asyncio.Event()
         self.running_since = -math.inf  # when its daemon was last restarted; infinite while it is down
         self.rest_seconds = 0.0  # the least pause between routine reads of the directory; it grows with the swarm
-        self.nat = Nat(config.initial_peers, config.auto_relay)
+        self.nat = Nat(config.initial_peers, config.auto_relay, config.map_port)
         self._relays_of: dict[str, list[str]] = {}  # other servers', from their records
         self._addresses_of: dict[str, list[str]] = {}  # the same
         self._moved: set[str] = set()  # servers whose addresses have changed since they were last dialled
+        self._punched_at: dict[str, float] = {}  # by relayed server, when a try last failed
         self._source: str | None = None  # this machine's own address, when the daemon started
         self.restarted = asyncio.Event()
 
@@ -103,11 +106,26 @@ class Node:
             self._moved.remove(peer)
             with suppress(NetworkError):
                 await self.daemon.reconnect(peer, self._addresses_of.get(peer, ()), self.config.connect_timeout)
-        for relay in self._relays_of.get(peer, ()):
-            with suppress(NetworkError):
-                await self.daemon.connect(peer, f"{relay}/p2p-circuit", self.config.connect_timeout)
-                break
+        if relays := self._relays_of.get(peer):
+            await self._reach_relayed(peer, relays)
         return await self.daemon.open_stream(peer, PROTOCOL, self.config.connect_timeout)
+
+    async def _reach_relayed(self, peer: str, relays: list[str]) -> None:
+        """Connects through a relay, and then directly if a hole can be punched."""
+
+        async def is_relayed() -> bool:
+            for relay in relays:
+                with suppress(NetworkError):
+                    await self.daemon.connect(peer, f"{relay}/p2p-circuit", self.config.connect_timeout)
+                    return "p2p-circuit" in await self.daemon.address_of(peer)
+            return False
+
+        now = time.monotonic()
+        self._punched_at = {each: at for each, at in self._punched_at.items() if now - at < _PUNCH_SECONDS}
+        if await is_relayed() and self._listening and peer not in self._punched_at:
+            await punch.go_direct(self.daemon, peer, relays, self.config.connect_timeout)
+            if await is_relayed():
+                self._punched_at[peer] = now
 
     async def publish(self, record: ServerRecord) -> bool:
         await self._ready()
@@ -151,14 +169,19 @@ class Node:
     async def _start(self) -> None:
         config = self.config
         self._source = source_address(config.initial_peers)
+        self._listening = config.host_maddrs
+        if not config.host_maddrs and self._source and is_behind_nat(self._source, config.initial_peers):
+            self._listening = (f"/ip4/{self._source}/tcp/0",)  # so that it dials from one port, which punching needs
         self.daemon = await Daemon.start(
             self.identity.private_key,
-            config.host_maddrs,
+            self._listening,
             self.nat.announced or config.announce_maddrs,
             config.swarm_key,
             is_relay=config.is_relay,
             relays=self.nat.relays,
             knows_relays=config.knows_relays,
+            maps_port=config.map_port,
+            is_client=not config.host_maddrs,
         )
         try:
             listening = await self.daemon.addresses() if config.host_maddrs else []
@@ -172,7 +195,10 @@ class Node:
             )
             self.dht.protocol.storage = self.dht.protocol.cache = directory.RecordStorage()
             if config.host_maddrs:
-                await reachability.answer_probes(self.daemon)
+                await reachability.answer_probes(self.daemon, is_relayed=bool(self.nat.relays))
+                await punch.answer_observations(self.daemon)
+            if self.nat.relays and (port := self.daemon.listening_port()):
+                await punch.answer_punches(self.daemon, self.nat.relays, port)
             if self._on_stream is not None:
                 await self.daemon.accept_streams(PROTOCOL, self._on_stream)
         except BaseException:

@@ -18,8 +18,8 @@ _BULK_BYTES = 256 << 10  # a relay with libp2p's default limits cuts a connectio
 _DIAL_SECONDS, _ANSWER_SECONDS = 3.0, 20.0
 _RESERVATION_TRIES = 6
 _MAX_WAITING = 4
-_ANSWER_BYTES = 64
-_FAILURES = (NetworkError, OSError, asyncio.IncompleteReadError)
+ANSWER_BYTES = 64
+FAILURES = (NetworkError, OSError, asyncio.IncompleteReadError)
 
 
 @asynccontextmanager
@@ -32,13 +32,13 @@ async def _fresh_daemon(daemon: Daemon) -> AsyncIterator[Daemon]:
         await fresh.stop()
 
 
-async def answer_probes(daemon: Daemon) -> None:
-    """Serves other peers' dial-back requests and relay tests."""
+async def answer_probes(daemon: Daemon, *, is_relayed: bool) -> None:
+    """Serves relay tests, and dial-back requests unless callers may seem to be on this machine (`punch.py`)."""
     one_at_a_time = asyncio.Lock()
     waiting = set[str]()
 
     async def call_back(peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(*_FAILURES):
+        with closing(writer), suppress(*FAILURES):
             (port,) = _PORT.unpack(await asyncio.wait_for(reader.readexactly(_PORT.size), _DIAL_SECONDS))
             # Only the address that the request came from is dialled, so nobody can aim us at a third party.
             host = re.fullmatch(r"(/ip[46]/[^/]+)/tcp/\d+", await daemon.address_of(peer))
@@ -56,37 +56,36 @@ async def answer_probes(daemon: Daemon) -> None:
                 waiting.remove(peer)
 
     async def take_bulk(_: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(*_FAILURES):
+        with closing(writer), suppress(*FAILURES):
             await asyncio.wait_for(reader.readexactly(_BULK_BYTES), _ANSWER_SECONDS)
             writer.write(_YES)
 
-    await daemon.accept_streams(DIAL_BACK, call_back)
+    if not is_relayed:
+        await daemon.accept_streams(DIAL_BACK, call_back)
     await daemon.accept_streams(BULK, take_bulk)
 
 
-async def _ask(daemon: Daemon, peer: str, protocol: str, request: bytes) -> bytes:
-    with suppress(*_FAILURES):
-        reader, writer = await daemon.open_stream(peer, protocol, _ANSWER_SECONDS)
+async def ask(daemon: Daemon, peer: str, protocol: str, request: bytes, seconds: float = _ANSWER_SECONDS) -> bytes:
+    """The peer's short answer, or nothing."""
+    with suppress(*FAILURES):
+        reader, writer = await daemon.open_stream(peer, protocol, seconds)
         with closing(writer):
             writer.write(request)
-            return await asyncio.wait_for(reader.read(_ANSWER_BYTES), _ANSWER_SECONDS)
+            return await asyncio.wait_for(reader.read(ANSWER_BYTES), seconds)
     return b""
 
 
-async def dial_back(daemon: Daemon, helpers: Sequence[str]) -> list[str] | None:
+async def dial_back(daemon: Daemon, helpers: Sequence[str], port: int) -> list[str] | None:
     """The addresses at which the peers at `helpers` could call this node. None means that none could be asked."""
-    port = re.search(r"/tcp/(\d+)", " ".join(await daemon.addresses()))
     # A peer on this machine says nothing about the rest of the world.
     peers = [address.rpartition("/")[2] for address in helpers if not address.startswith(("/ip4/127.", "/ip6/::1/"))]
-    if port is None:
-        return None
-    answers = await asyncio.gather(*(_ask(daemon, peer, DIAL_BACK, _PORT.pack(int(port[1]))) for peer in peers))
+    answers = await asyncio.gather(*(ask(daemon, peer, DIAL_BACK, _PORT.pack(port)) for peer in peers))
     reached = []
     for answer in answers:
         with suppress(ValueError):
             if answer.startswith(_YES):
                 host = ip_address(answer.rpartition(b"/")[2].decode())
-                reached.append(f"/ip{host.version}/{host}/tcp/{port[1]}")
+                reached.append(f"/ip{host.version}/{host}/tcp/{port}")
     return sorted(set(reached)) if reached or _NO in answers else None
 
 
@@ -102,5 +101,5 @@ async def relay_works(daemon: Daemon, relay: str, *, in_bulk: bool) -> bool:
                     return False
                 await asyncio.sleep(1)
             else:
-                return not in_bulk or await _ask(fresh, peer, BULK, bytes(_BULK_BYTES)) == _YES
+                return not in_bulk or await ask(fresh, peer, BULK, bytes(_BULK_BYTES)) == _YES
     return False

@@ -43,7 +43,12 @@ class Announcer:
         """Publishes the record with these changes and the current load. Returns whether any node stored it."""
         now = time.time()
         changes |= self._load() | {"issued": now, "expires": now + self._config.record_seconds}
-        self.record = replace(self.record, **changes, addresses=self._node.called_at)
+        changes |= {
+            "addresses": self._node.called_at,
+            "relays": self._node.nat.relays,
+            "reached": self._node.nat.reached,
+        }
+        self.record = replace(self.record, **changes)
         stored = await self._node.publish(self.record)
         if self._was_stored and not stored:
             logger.warning("No node stored this server's record. Check the connection, and this machine's clock")

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from tepals.core.errors import TepalsError
+from tepals.core.records import REACHED
 from tepals.model.faults import responds
 from tepals.model.runners.triton_support import kernel_fault
 from tepals.model.settings import resolve_devices
@@ -84,13 +85,5 @@ async def _network(config: NodeConfig) -> str:
     async with Node(config) as node:
         if not config.initial_peers:
             return "libp2p starts. Give --initial_peers to check the clock and reachability too"
-        if node.nat.relays:
-            return (
-                "joined, and the clocks agree. Peers can call only through a relay; a forwarded --port would be faster"
-            )
-        calls = (
-            "Peers can call this machine"
-            if node.nat.is_reachable
-            else "No peer elsewhere could try calling this machine"
-        )
-        return f"joined, and the clocks agree. {calls}"
+        cure = ". A forwarded --port, or --map_port, would be faster" if node.nat.relays else ""
+        return f"joined, and the clocks agree. {REACHED[node.nat.reached]}{cure}"

@@ -143,7 +143,6 @@ class Server:
             prefix=config.dht_prefix,
             start=settings.blocks.start,
             end=settings.blocks.end,
-            relays=self._node.nat.relays,
             movable=has_choice and config.balance_quality > 0,
             dtype=dtype_name(settings.dtype),
             quant_type=settings.quant_type,

@@ -100,6 +100,7 @@ class _SessionState:
     answers: Answers
     narrow: bool
     moved_at: float = -math.inf  # when its client last said that its replacement was making progress
+    is_leaving: bool = False  # its client has been told of a drain
     padded: bool = False
     queued_bytes: int = 0
     memory: dict[str, Any] = field(default_factory=dict)  # its cache, for a family that is not paged
@@ -170,7 +171,7 @@ class Sessions:
             for job in self.scheduler.cancel(session, message.number):
                 self._unqueue(self._states[session], job)
             self._changed.set()
-        elif isinstance(message, Moving):
+        elif isinstance(message, Moving) and self._states[session].is_leaving:
             self._states[session].moved_at = session.active_at = time.monotonic()
         elif isinstance(message, Park) and self.scheduler.state_tokens is None:
             session.parked = True
@@ -185,6 +186,7 @@ class Sessions:
 
     def announce_drain(self) -> None:
         for session, state in self._states.items():
+            state.is_leaving = True
             state.link.send(Leaving(session.key))
 
     def are_idle(self) -> bool:

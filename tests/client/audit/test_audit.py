@@ -173,3 +173,17 @@ def test_one_token_is_forgiven_for_rounding_but_not_for_being_replaced(has_exper
         (tally := Tally.between(["bfloat16"], ["bfloat16"], has_experts)).add(0, distance)
         assert tally.disagrees == (distance == gross)
     assert tolerance(["fp3", "int2", "nf4"]) == tolerance(["nf4"])
+
+
+def test_work_whose_copy_is_withheld_from_an_audit_is_done_again_in_the_open(swarm, llama, caplog):
+    miser = swarm.launch(llama, "0:4", "--throughput", "1e9", sabotage=sabotage.withholds_copies)
+    swarm.launch(llama, "4:8", "--throughput", "1e9").started()
+    swarm.launch(llama, "0:8", "--throughput", "1").started()
+    miser.started()
+    remote, hidden = swarm.client(llama, audit_rate=1, request_timeout=5), states(1, 202)
+    with remote.inference_session() as session:
+        session.step(hidden[:, :1])
+        session.step(hidden[:, 1:201])
+        wait_until(lambda: f"{miser.id} never showed what it passed on" in caplog.text, "the audit")
+        assert_close(session.step(hidden[:, 201:]), local_blocks(llama, hidden)[:, 201:])
+        assert not any(chunk.late for chunk in session._log)

@@ -234,6 +234,14 @@ def test_a_hop_that_never_sends_an_awaited_copy_is_given_up():
     assert "request_timeout" in miser.hop.loss[1]
 
 
+def test_a_copy_that_a_parked_hop_owes_is_not_awaited_for_ever():
+    swarm, hidden = FakeSwarm(1, defers=True, request_timeout=5), text(4)
+    swarm.step(hidden[:, :3])
+    swarm.holder(0).hop._debts.clear()  # as in a hop that was forked from the debtor
+    swarm.holder(1).hop.lose(Fault.FAILED, "injected")
+    assert_same(swarm.step(hidden[:, 3:], 3), through(hidden)[:, 3:])
+
+
 def test_steps_go_on_while_a_standby_catches_up_and_then_it_takes_over():
     swarm, hidden = FakeSwarm(1, 2), text(64)
     swarm.step(hidden[:, :60])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tepals.client.session import driver, prefix_cache
-from tepals.client.session.replay_log import Chunk, recut
+from tepals.client.session.replay_log import Chunk, ReplayLog, recut
 from tepals.client.session.spill import resident_bytes, spill
 from tepals.core.chunking import chunk_tokens
 from tepals.core.records import ServerRecord
@@ -93,6 +93,15 @@ def test_a_long_log_goes_to_disk_and_still_replays_and_is_still_a_prefix(swarm, 
     for text in (ids, ids.flip(1), ids):
         assert_same(remote.generate(text, **exactly(2)), local.generate(text, **exactly(2)))
     wait_until(lambda: len(cache._parked) == 2 and cache._parked[-1].channels[0]._request.source, "the hit")
+
+
+@pytest.mark.parametrize("size", [16, 64, 128])
+def test_a_spilled_prompt_stays_on_disk_when_it_is_compacted(size):
+    log, hidden = ReplayLog(), states(1, 256)
+    log.append(Chunk(0, Inputs(hidden), {0: hidden}).cut(range(size, 256, size)))
+    assert spill(list(log))
+    assert resident_bytes(compacted := log.compacted([0])) == 0
+    assert torch.equal(torch.cat([chunk.states[0] for chunk in compacted], 1), hidden)
 
 
 def test_a_log_stays_in_memory_if_the_disk_will_not_take_it(monkeypatch, caplog):

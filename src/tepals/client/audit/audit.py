@@ -18,7 +18,7 @@ from tepals.client.audit.nudge import Nudge, NudgedWitness, nudges
 from tepals.client.audit.witness import AuditContext, Computed, Witness, compute_here, most_precise_holders
 from tepals.client.config import ClientConfig
 from tepals.client.session.hop import Hop
-from tepals.client.session.late import Late
+from tepals.client.session.late import Debt, Late
 from tepals.client.session.replay_log import Chunk
 from tepals.client.swarm.off_loop import off_loop
 from tepals.core.audit import Tally, tolerance
@@ -48,7 +48,7 @@ class _Sample(NamedTuple):
 
 
 class Audit:
-    """It records a wrong server in the client's `Reputation`. `wrong_from` and `error` are for the session."""
+    """It records a wrong server in the client's `Reputation`. Its public attributes are for the session."""
 
     def __init__(
         self, context: AuditContext, hop: Hop, settings: ClientConfig, strict: bool, on_progress: Callable[[], None]
@@ -57,6 +57,8 @@ class Audit:
         self.unchecked: set[Chunk] = set()
         self.wrong_from: int | None = None  # the position from which the hop's outputs were wrong
         self.error: Exception | None = None
+        self.is_impatient = False  # a copy is so late that it should be hurried
+        self.debtor: RemoteSpan | None = None  # whose copy never came, which has ended the audit
         self.has_ended = False
         self._context = context
         self._servers = context.servers
@@ -139,7 +141,7 @@ class Audit:
 
     async def _await_copies(self) -> None:
         """Waits until the oldest answer is whole, and takes all that are."""
-        deadline = time.monotonic() + self._settings.request_timeout
+        began, timeout = time.monotonic(), self._settings.request_timeout
         while self._awaited:
             chunk, *both = self._awaited[0]
             given, output = (each.get() if isinstance(each, Late) else each for each in both)
@@ -149,11 +151,19 @@ class Audit:
                 self._answers.append(_Answer(chunk, own, as_dtype(output, own.inputs.hidden.dtype)))
             elif self._answers:
                 return
-            elif time.monotonic() > deadline or any(each.debt.is_abandoned for each in both if isinstance(each, Late)):
-                self._reputation.note_unaudited([self._peer])
-                raise NoRouteError(f"Server {self._peer} could not be audited, as a copy never came", [self._blocks])
             else:
-                await asyncio.sleep(_COPY_SECONDS)
+                debt = next(each.debt for each in both if isinstance(each, Late) and each.debt.value is None)
+                await self._wait_for(debt, time.monotonic() - began, timeout)
+
+    async def _wait_for(self, debt: Debt, waited: float, timeout: float) -> None:
+        if debt.is_abandoned or waited > timeout:
+            self.debtor = debt.debtor
+            self._reputation.note_unaudited({self._peer, debt.debtor.peer_id})
+            raise NoRouteError(f"Server {self._peer} could not be audited, as a copy never came", [self._blocks])
+        if waited > timeout / 2 and not self.is_impatient:
+            self.is_impatient = True
+            self._on_progress()
+        await asyncio.sleep(_COPY_SECONDS)
 
     async def _check_answers(self, retries: int = _WITNESSES - 1) -> None:
         """Compares the waiting answers with the witness's. After a disagreement, a new witness gets the rest."""

@@ -99,10 +99,16 @@ class AuditedDriver(Driver):
             self._error = self._error or audit.error
             if audit.wrong_from is not None and hop.span in self._pipeline.contributors:
                 self._redo(hop.span, audit.wrong_from)
+            elif audit.debtor is not None and audit.debtor in self._pipeline.contributors:
+                logger.warning("Server %s never showed what it passed on, so its work is redone", audit.debtor.peer_id)
+                self._distrust(audit.debtor)
+        if any(audit.is_impatient for audit in self._audits.values()):
+            for channel in [channel for hop, channel in self._channels.items() if hop.is_audit_waiting]:
+                channel.hurry()
         self._wake()
 
     def _redo(self, wrong: RemoteSpan, since: int) -> None:
-        """Reports a wrong result, and gives up every hop that was fed from it. The next step replays their blocks."""
+        """Reports a wrong result, and discards all that rests on it."""
         positions = range(since, max(since, self._pipeline.log.end))
         banned = self._reputation.is_wrong(wrong.peer_id)
         self._wrong_answers.append(WrongAnswer(wrong, positions, banned))
@@ -111,7 +117,11 @@ class AuditedDriver(Driver):
             *(wrong.peer_id, wrong.blocks, "and is banned" if banned else "or was passed wrong inputs"),
             f"The outputs at positions {since} to {positions[-1]} are affected" if positions else "None was used",
         )
+        self._distrust(wrong)
+
+    def _distrust(self, span: RemoteSpan) -> None:
+        """Gives up its hop, and every hop that was fed from it. The next step replays their blocks."""
         self._stop_repair()
-        self._close_hops(self._pipeline.distrust(wrong.start))
+        self._close_hops(self._pipeline.distrust(span.start))
         self._namespace = None
-        prefix_cache_of(self._servers).forget(wrong.peer_id)
+        prefix_cache_of(self._servers).forget(span.peer_id)

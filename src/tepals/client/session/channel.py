@@ -53,9 +53,17 @@ class Channel:
     def close_after_audits(self) -> None:
         """Frees the hop's pages, but first takes the copies that an audit waits for."""
         if self.hop.is_audit_waiting and self.link.ended is None:
-            self.link.send(*self.hop.park())
-            self._wake = lambda: None
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.close_after_audits)
+            self.park()
+            self.hurry()
+        self._close_unless_audited()
+
+    def hurry(self) -> None:
+        if frame := self.hop.hurry():
+            self.link.send(*frame)
+
+    def _close_unless_audited(self) -> None:
+        if self.hop.is_audit_waiting and self.link.ended is None:
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._close_unless_audited)
         else:
             self.close()
 

@@ -189,7 +189,8 @@ class Driver:
         """A short session moves at once. A longer one builds its replacement first, and so never waits for a replay."""
         pipeline = self._pipeline
         self._servers.note_draining(hop.span.peer_id, planner.settings)
-        if hop in pipeline.standbys or self._standing_by or not planner.has_room_elsewhere(hop.span.blocks):
+        is_seeking = self._standing_by is not None and not self._standing_by.done()
+        if hop in pipeline.standbys or is_seeking or not planner.has_room_elsewhere(hop.span.blocks):
             return
         if pipeline.log.end < LEAST_TOKENS or not pipeline.can_replay_from(hop.span.start):
             hop.lose(Fault.EVICTED, "it is draining")
@@ -198,17 +199,15 @@ class Driver:
 
     async def _stand_by(self, leaving: Hop, planner: Planner) -> None:
         pipeline = self._pipeline
-        try:
-            with suppress(TepalsError):  # the draining server may serve for a while yet, and others may come
-                route = await planner.connect(leaving.span.blocks)
-                channels = [await self._channel(span.blocks, link, planner) for span, link in route]
-                is_elsewhere = all(span.peer_id != leaving.span.peer_id for span, _ in route)
-                if is_elsewhere and leaving in pipeline.hops and pipeline.is_whole and not pipeline.is_replaying:
-                    pipeline.add_standby(leaving, [self._attach(channel, planner.settings) for channel in channels])
-                    self._wake()
-            await asyncio.sleep(CHECK_SECONDS)  # before another try
-        finally:
-            self._standing_by = None
+        with suppress(TepalsError):  # the draining server may serve for a while yet, and others may come
+            route = await planner.connect(leaving.span.blocks)
+            channels = [await self._channel(span.blocks, link, planner) for span, link in route]
+            is_elsewhere = all(span.peer_id != leaving.span.peer_id for span, _ in route)
+            if is_elsewhere and leaving in pipeline.hops and pipeline.is_whole and not pipeline.is_replaying:
+                pipeline.add_standby(leaving, [self._attach(channel, planner.settings) for channel in channels])
+                self._wake()
+        await asyncio.sleep(CHECK_SECONDS)
+        self._wake()  # for another try, if need be
 
     async def _channel(self, blocks: Blocks, link: ServerLink, planner: Planner) -> Channel:
         digest, record = await self._adapter.offer(link, key := new_key(), blocks), self._servers.record(link.peer)

@@ -148,6 +148,9 @@ class Hop:
     def is_audit_waiting(self) -> bool:
         return any(debt.is_audited for debt, *_ in self._debts.values())
 
+    def owes(self, debt: Debt) -> bool:
+        return any(debt is own for own, *_ in self._debts.values())
+
     def send(self, chunk: Chunk, onward: Sequence["Hop"], compression: str | None, defers: bool = False) -> Frame:
         """Carries a chunk to this hop, to be forwarded from server to server through the hops `onward`."""
         self.pending[chunk] = Delivery.CARRIED
@@ -255,10 +258,11 @@ class Hop:
             self._outputs.clear()
             self.abandon_debts()
 
-    def abandon_debts(self) -> None:
-        for debt, *_ in self._debts.values():
-            debt.is_abandoned = True
-        self._debts.clear()
+    def abandon_debts(self, keep_audited: bool = False) -> None:
+        for number, (debt, *_) in list(self._debts.items()):
+            if not (keep_audited and debt.is_audited):
+                debt.is_abandoned = True
+                del self._debts[number]
 
     def own_part(self, chunk: Chunk, hidden: torch.Tensor, keep: int | None) -> Chunk:
         """The chunk as it would be in a session on this hop's blocks alone, which `hidden` enters."""
@@ -293,7 +297,7 @@ class Hop:
             if not self._terms[chunk].defers:
                 self.lose(Fault.FAILED, "it kept back an output that was needed")
                 return
-            self._debts[number] = (debt := Debt()), chunk.inputs.hidden.shape, chunk.inputs.hidden.dtype
+            self._debts[number] = (debt := Debt(self.span)), chunk.inputs.hidden.shape, chunk.inputs.hidden.dtype
             self._outputs.append(Late(debt))
             self.answered_at = now
         elif (

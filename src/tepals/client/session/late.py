@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from tepals.core.routing import RemoteSpan
+
 
 @dataclass(eq=False)
 class Debt:
     """One copy that a hop owes."""
 
+    debtor: RemoteSpan
     value: torch.Tensor | None = None
+    awaited_since: float | None = None  # by a session that has no hop of its own to time for it
     is_abandoned: bool = False  # the hop is gone, so it will never come
     is_audited: bool = False  # an audit waits for it, even after the session has ended
 

@@ -24,7 +24,7 @@ import torch
 
 from tepals.client.config import ClientConfig
 from tepals.client.session.hop import Delivery, Hop, HopState
-from tepals.client.session.late import Late
+from tepals.client.session.late import Debt, Late
 from tepals.client.session.replay_log import Chunk, ReplayLog
 from tepals.client.session.standby import Standby
 from tepals.core.blocks import Blocks
@@ -243,7 +243,7 @@ class Pipeline:
         for later in self.hops[index + 1 :]:
             later.stop_expecting()
         self.hops[index : index + 1] = hops
-        leaving.abandon_debts()
+        leaving.abandon_debts(keep_audited=True)
         self._is_catching_up = True
 
     def _widen_gaps(self) -> Iterator[Event]:
@@ -263,7 +263,7 @@ class Pipeline:
         for later in self.hops[self.hops.index(hop) + 1 :]:
             later.stop_expecting()
         self.hops.remove(hop)
-        hop.abandon_debts()
+        hop.abandon_debts(keep_audited=True)
         return Dropped(hop)
 
     def _drive(
@@ -272,7 +272,11 @@ class Pipeline:
         """Feeds and times consecutive hops."""
         for index in range(len(hops)):
             yield from self._feed(hops[index:], settings, can_forward)
-        awaited = {hop.span.start for hop in hops if _awaits_a_copy(hop)}
+        awaited = {hop.span.start for hop in hops if _awaited_debts(hop)}
+        for debt in [debt for hop in hops for debt in _awaited_debts(hop)[:1]] if awaited else ():
+            if not any(hop.owes(debt) for hop in [*self.hops, *hops]):  # its hop is parked, or has left the route
+                debt.awaited_since = now if debt.awaited_since is None else debt.awaited_since
+                debt.is_abandoned |= now - debt.awaited_since > settings.request_timeout
         for hop in hops:
             if check := hop.watch(now, settings.request_timeout, hop.span.end in awaited):
                 yield Send(hop, check)
@@ -323,8 +327,9 @@ def _onward(hops: Sequence[Hop], chunk: Chunk, can_forward: CanForward) -> list[
     return onward
 
 
-def _awaits_a_copy(hop: Hop) -> bool:
-    return any(hop.pending[chunk] in _TO_SEND and hop.span.start in chunk.late for chunk in hop.sendable())
+def _awaited_debts(hop: Hop) -> list[Debt]:
+    waiting = (chunk for chunk in hop.sendable() if hop.pending[chunk] in _TO_SEND)
+    return [chunk.late[hop.span.start].debt for chunk in waiting if hop.span.start in chunk.late]
 
 
 def _is_starved(hop: Hop, before: Hop) -> bool:

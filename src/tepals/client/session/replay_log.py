@@ -10,7 +10,7 @@ import torch
 from tepals.client.session.late import Late
 from tepals.core.chunking import CHUNK_TOKENS
 from tepals.core.errors import InvalidRequestError
-from tepals.core.limits import MAX_PAYLOAD_BYTES
+from tepals.core.limits import MAX_PAYLOAD_BYTES, PAGE_TOKENS
 from tepals.model.states.inputs import Inputs
 
 
@@ -96,6 +96,11 @@ class Chunk:
     def forget_after(self, block: int) -> None:
         self.states = {edge: hidden for edge, hidden in self.states.items() if edge <= block}
         self.late = {edge: each for edge, each in self.late.items() if edge <= block}
+
+
+def is_spilled(hidden: torch.Tensor) -> bool:
+    """Whether it lies in a file that `spill.py` wrote."""
+    return hasattr(hidden.untyped_storage(), "is_spilled")
 
 
 def compose(first: Sequence[int] | None, then: Sequence[int] | None) -> tuple[int, ...] | None:
@@ -187,17 +192,21 @@ def _regrouped(chunks: Sequence[Chunk]) -> list[Chunk]:
     pieces = (
         piece for chunk in chunks for piece in chunk.cut(range(size - chunk.position % size, chunk.inputs.length, size))
     )
-    # Pieces can be joined only if they have the same states, and await none.
     alike = itertools.groupby(
-        pieces, lambda each: (each.position // size, sorted(each.states), each.position if each.late else -1)
+        pieces, lambda each: (each.position // size, sorted(each.states), each.position if _stays(each) else -1)
     )
     return [_joined(list(group)) for _, group in alike]
+
+
+def _stays(chunk: Chunk) -> bool:
+    """One that awaits a copy cannot be joined, and joining a prompt's would bring them back into memory."""
+    return bool(chunk.late) or (chunk.inputs.length >= PAGE_TOKENS and is_spilled(chunk.inputs.hidden))
 
 
 def _joined(chunks: Sequence[Chunk]) -> Chunk:
     """A chunk that owns its memory. A view would keep all of a long prompt alive, uncounted, in the prefix cache."""
     tensors = chunks[0].inputs.hidden, *chunks[0].states.values()
-    if len(chunks) == 1 and all(each.untyped_storage().nbytes() == each.nbytes for each in tensors):
+    if len(chunks) == 1 and all(is_spilled(each) or each.untyped_storage().nbytes() == each.nbytes for each in tensors):
         return chunks[0]
     states = {edge: torch.cat([chunk.states[edge] for chunk in chunks], 1) for edge in chunks[0].states}
     position_ids = torch.cat([chunk.inputs.positions(chunk.position) for chunk in chunks], 1)

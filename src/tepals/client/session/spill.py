@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from tepals.client.session.replay_log import Chunk
+from tepals.client.session.replay_log import Chunk, is_spilled
 from tepals.model.result_cache import cache_folder
 from tepals.model.states.codec import encode
 
@@ -19,13 +19,13 @@ _ALIGNMENT = 8
 
 
 def resident_bytes(chunks: Iterable[Chunk]) -> int:
-    return sum(hidden.nbytes for chunk in chunks for hidden in chunk.known_states().values() if _is_resident(hidden))
+    return sum(hidden.nbytes for chunk in chunks for hidden in chunk.known_states().values() if not is_spilled(hidden))
 
 
 def spill(chunks: Sequence[Chunk]) -> bool:
     """Returns whether the disk took them. It changes no value, so it can run in a thread while the log is in use."""
     places = [(chunk, chunk.states, *each) for chunk in chunks for each in chunk.states.copy().items()]
-    places = [place for place in places if _is_resident(place[3]) and place[3].numel()]
+    places = [place for place in places if not is_spilled(place[3]) and place[3].numel()]
     try:
         (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, prefix="spill-") as file:
@@ -44,7 +44,3 @@ def spill(chunks: Sequence[Chunk]) -> bool:
         if edge == min(states.copy()):
             chunk.inputs = replace(chunk.inputs, hidden=states[edge])
     return True
-
-
-def _is_resident(hidden: torch.Tensor) -> bool:
-    return not hasattr(hidden.untyped_storage(), "is_spilled")

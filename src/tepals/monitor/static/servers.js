@@ -17,6 +17,7 @@ function role(row, model) {
   return lifts ? "Holds the weakest blocks" : "Adds capacity";
 }
 
+const relayed = (row) => (info(row).using_relay ? "yes" : "no");
 const stacked = (first, second, title) => [h("div", first), h("div.muted.small", { title }, second)];
 
 /** Each column's value to sort by, and its cell if that differs. */
@@ -33,7 +34,7 @@ const COLUMNS = {
   "Free cache": { numeric: true, value: (row) => info(row).cache_tokens_left, cell: (row) => number(info(row).cache_tokens_left) },
   Device: { value: (row) => info(row).device },
   Precision: { value: precision },
-  Relay: { value: (row) => (info(row).using_relay ? "yes" : "no") },
+  Relay: { value: relayed, cell: (row) => h("div", { title: info(row).reached }, relayed(row)) },
   Adapters: { value: (row) => row.adapters.join(", ") || "none" },
   Version: { value: (row) => info(row).version },
   Uptime: {
