@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TARGETS := tests/model/triton/test_targets.py
 
-.PHONY: demo quick test fuzz gpu lint format benchmark constraints
+.PHONY: demo quick test targets fuzz gpu lint format benchmark constraints
 
 demo: $(INSTALLED)
 	@$(BIN)/tepals demo $(ARGS)
@@ -13,7 +14,11 @@ quick: lint
 
 # Tests often wait for other processes, so three workers suit two cores.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore $(TARGETS) $(ARGS)
+
+# Compiles every GPU kernel for five cards, and rehearses `make gpu`. It is all compiling, so it runs apart.
+targets: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 $(TARGETS) $(ARGS)
 
 # The property tests, with fresh random cases and 200 times as many.
 fuzz: $(INSTALLED)

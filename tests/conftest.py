@@ -29,8 +29,8 @@ settings.load_profile("fuzz" if os.environ.get("FUZZ") else "tepals")
 
 
 _SLOW_FIRST = """
-    targets triton_step demo failover families real_weights serving lifecycle sizing training real_training chaos nat
-    page mixed_swarm gpu_servers
+    triton_step demo failover families real_weights serving lifecycle sizing training real_training chaos nat
+    page mixed_swarm gpu_servers direct homes
 """
 _SLOW_FIXTURES = {"swarm", "shared", "steady", "babbler", "chromium"}
 

@@ -49,7 +49,7 @@ def exchange(steady, remote, llama):
                 writer.write(item if isinstance(item, bytes) else b"".join(encode_frame(item)))
             replies, frames = [], FrameReader()
             while len(replies) < count and (data := await reader.read(1 << 20)):
-                replies += [frame for frame in frames.feed(data) if frame.message != Heartbeat()]
+                replies += [frame for frame in frames.feed(data) if not isinstance(frame.message, Heartbeat)]
             writer.write(b"".join(encode_frame(Frame(Close(KEY)))))
             writer.close()
             return replies

@@ -97,7 +97,7 @@ async def relay_works(daemon: Daemon, relay: str, *, in_bulk: bool) -> bool:
             try:
                 await fresh.connect(peer, f"{relay}/p2p-circuit", _DIAL_SECONDS)
             except NetworkError as error:
-                if "NO_RESERVATION" not in str(error):
+                if not re.search("NO_RESERVATION|no answer", str(error)):  # a busy machine is slow to shake hands
                     return False
                 await asyncio.sleep(1)
             else:
